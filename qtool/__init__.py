@@ -1,0 +1,31 @@
+"""Turn a float ONNX model into an int8 one, and prove what that cost."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qtool.api.calibrate import calibrate
+    from qtool.api.evaluate import evaluate
+    from qtool.api.quantize import quantize
+    from qtool.engine.session import Session
+    from qtool.errors import QtoolError
+    from qtool.kernels.qtensor import QTensor
+
+__version__ = "0.1.0"
+__all__ = ["QTensor", "QtoolError", "Session", "calibrate", "evaluate", "quantize"]
+
+# Resolved on first use, so that `qtool --help` does not wait for numpy and onnx.
+_HOMES = {
+    "QTensor": "qtool.kernels.qtensor",
+    "QtoolError": "qtool.errors",
+    "Session": "qtool.engine.session",
+    "calibrate": "qtool.api.calibrate",
+    "evaluate": "qtool.api.evaluate",
+    "quantize": "qtool.api.quantize",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qtool' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

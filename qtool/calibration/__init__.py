@@ -1,0 +1,1 @@
+"""Mergeable statistics of a float model's tensors."""

@@ -1,0 +1,53 @@
+"""What every kind of data looks like to the rest of qtool."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qtool.signature import Array, Feeds
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One call of a model: feeds checked against its inputs and converted to their types."""
+
+    feeds: Feeds
+    names: tuple[str, ...]
+    """One for each real sample: a file name or a row number. For a model with a fixed batch size,
+    a last partial batch is filled with repeats, which have no name and no label."""
+    labels: Array | list[Array] | None = None
+    """Samples on axis 0; for detection, one array of (class, x1, y1, x2, y2) rows in input pixels
+    for each sample."""
+    token_mask: Array | None = None
+    """For text, booleans [samples, tokens] that are false at padding."""
+    whole_call: bool = False
+    """The feeds are one sample and have no batch axis, so outputs must not be sliced."""
+
+    @property
+    def count(self) -> int:
+        return len(self.names)
+
+
+class Dataset(ABC):
+    """Samples in a fixed order, read as they are needed. It may be iterated many times."""
+
+    class_names: tuple[str, ...] | None = None
+    files: tuple[Path, ...] = ()
+    """What is read, so that no output overwrites it."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of samples."""
+
+    @abstractmethod
+    def batches(self, size: int) -> Iterator[Batch]:
+        """Up to `size` samples at a time; a model's fixed batch size overrides `size`."""
+
+    @abstractmethod
+    def subset(self, indices: Sequence[int]) -> "Dataset":
+        """The samples at these ascending positions."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of the samples and their labels, whatever their files are called."""

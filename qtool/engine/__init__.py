@@ -1,0 +1,1 @@
+"""Runs quantized ONNX files on qtool's kernels."""

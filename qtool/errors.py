@@ -1,0 +1,20 @@
+"""The one error that users are meant to see, and helpers for wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QtoolError(Exception):
+    """Bad usage, bad input or a failing environment. The message names the cause and the fix."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no known word is near."""
+    near = difflib.get_close_matches(word, list(dict.fromkeys(known)), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def brief(error: BaseException, limit: int = 400) -> str:
+    """Another library's error as one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."

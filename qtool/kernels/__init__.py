@@ -1,0 +1,1 @@
+"""Integer arithmetic on arrays, behind one backend interface."""

@@ -1,0 +1,1 @@
+"""From statistics to a plan, and from a plan to standard ONNX."""

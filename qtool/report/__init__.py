@@ -1,0 +1,1 @@
+"""Results as JSON, HTML, Markdown, JUnit and terminal text."""

@@ -1,0 +1,24 @@
+"""What a model takes and returns, as plain data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Feeds = dict[str, Array]
+Dimension = int | str | None
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. `dtype` is None for sequences and maps, `shape` for an unknown rank."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[Dimension, ...] | None
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if d is None else d for d in self.shape]
+        return f"{self.name}: {self.dtype or 'non-tensor'}[{', '.join(map(str, sizes))}]"
