@@ -35,6 +35,8 @@ class Dataset(ABC):
     class_names: tuple[str, ...] | None = None
     files: tuple[Path, ...] = ()
     """What is read, so that no output overwrites it."""
+    group_size: int = 1
+    """2 when samples 2i and 2i+1 are a sentence pair, which a subset should keep together."""
 
     @abstractmethod
     def __len__(self) -> int:

@@ -1,0 +1,93 @@
+"""Options that several commands share, and the means to declare more."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qtool.cli import console
+
+Callback = Callable[..., Any]
+Decorator = Callable[[Callback], Callback]
+
+BACKENDS = ("native", "reference", "mkl", "xla")
+
+# The library checks paths, with better messages. This type completes them in a shell, and makes
+# those in a config file relative to it.
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def examples(*commands: str) -> str:
+    """A command's `epilog`."""
+    return "\n  ".join([f"\b\nExample{'s' if len(commands) > 1 else ''}:", *commands])
+
+
+def grouped(name: str, kind: type[Any], *options: Decorator) -> Decorator:
+    """Hand these options to a command as one dataclass, whose fields have their names."""
+    fields = [field.name for field in dataclasses.fields(kind)]
+
+    def decorate(command: Callback) -> Callback:
+        @functools.wraps(command)
+        def gathered(*args: Any, **values: Any) -> Any:
+            group = kind(**{field: values.pop(field) for field in fields if field in values})
+            return command(*args, **values, **{name: group})
+
+        decorated: Callback = gathered
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+def quiet_option() -> click.Option:
+    def apply(ctx: click.Context, param: click.Parameter, quiet: bool) -> None:
+        if quiet and not ctx.resilient_parsing:
+            console.be_quiet()
+
+    return click.Option(
+        ["-q", "--quiet"],
+        is_flag=True,
+        expose_value=False,
+        callback=apply,
+        help="Print no progress: only results, warnings and errors.",
+    )
+
+
+threads_option = click.option(
+    "--threads",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Threads to compute on. Default: the cores this process may use.",
+)
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(BACKENDS),
+    envvar="QTOOL_BACKEND",
+    show_envvar=True,
+    help="Kernels for the int8 layers. Default: native.",
+)
+device_option = click.option(
+    "--device",
+    type=click.Choice(["cpu", "gpu"]),
+    default="cpu",
+    show_default=True,
+    help="Where the float model and the xla backend run.",
+)
+op_library_option = click.option(
+    "--op-library",
+    "op_libraries",
+    type=PATH,
+    multiple=True,
+    metavar="FILE",
+    help="A shared library of custom ONNX Runtime operators. Repeatable.",
+)
+batch_size_option = click.option(
+    "--batch-size",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Samples in each call of the model, unless the model fixes that.",
+)

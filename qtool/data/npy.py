@@ -1,0 +1,155 @@
+"""Arrays in .npy and .npz files, read a few rows at a time.
+
+`numpy.load` reads an archive's member whole, and a mapped file's pages count as the process's
+memory once touched. Plain reads keep memory flat.
+"""
+
+import math
+import struct
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from qtool.data import limits
+from qtool.errors import QtoolError, brief
+from qtool.signature import Array
+
+_READ_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    path: Path
+    member: str | None
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fortran_order: bool
+    header_bytes: int
+
+    def whole(self) -> Array:
+        with _readable(self.path), self._open(skipping=False) as stream:
+            values = self._read(stream, math.prod(self.shape))
+        return values.reshape(self.shape, order="F" if self.fortran_order else "C")
+
+    def rows(self, indices: Sequence[int], size: int) -> Iterator[Array]:
+        """The rows at these ascending positions, `size` at a time."""
+        chunks = (indices[i : i + size] for i in range(0, len(indices), size))
+        if self.fortran_order:
+            array = self.whole()
+            yield from (array[list(chunk)] for chunk in chunks)
+            return
+        row_items = math.prod(self.shape[1:])
+        with _readable(self.path), self._open(skipping=len(indices) < self.shape[0]) as stream:
+            start = stream.tell()
+            for chunk in chunks:
+                adjacent = chunk[-1] - chunk[0] + 1 == len(chunk)
+                parts = []
+                for first, count in (
+                    [(chunk[0], len(chunk))] if adjacent else [(i, 1) for i in chunk]
+                ):
+                    stream.seek(start + first * row_items * self.dtype.itemsize)
+                    parts.append(self._read(stream, count * row_items))
+                values = parts[0] if adjacent else np.concatenate(parts)
+                yield values.reshape(len(chunk), *self.shape[1:])
+
+    @contextmanager
+    def _open(self, *, skipping: bool) -> Iterator[IO[bytes]]:
+        """A stream at the first value."""
+        if self.dtype.hasobject:
+            raise QtoolError(
+                f"{self.path} holds Python objects{f' in {self.member}' if self.member else ''}, "
+                "which qtool never unpickles. Save arrays of numbers; "
+                "put samples of different shapes in a folder, one file each."
+            )
+        with self.path.open("rb") as file:
+            if self.member is None:
+                file.seek(self.header_bytes)
+                yield file
+                return
+            with zipfile.ZipFile(file) as archive:
+                info = archive.getinfo(self.member)
+                if skipping and info.compress_type == zipfile.ZIP_STORED:
+                    # zipfile reads all that it skips, for a checksum. Go straight to the bytes.
+                    file.seek(info.header_offset + 26)
+                    file.seek(sum(struct.unpack("<HH", file.read(4))) + self.header_bytes, 1)
+                    yield file
+                    return
+                with archive.open(info) as member:
+                    member.seek(self.header_bytes)
+                    yield member
+
+    def _read(self, stream: IO[bytes], items: int) -> Array:
+        size = items * self.dtype.itemsize
+        if size > limits.MAX_ARRAY_BYTES:
+            raise QtoolError(
+                f"{self.path} needs {size >> 30} GiB read at once; the limit is "
+                f"{limits.MAX_ARRAY_BYTES >> 30} GiB. Use smaller batches, and save large arrays "
+                "in C order (numpy.ascontiguousarray)."
+            )
+        content = np.empty(size, np.uint8)
+        for at in range(0, size, _READ_BYTES):
+            wanted = min(_READ_BYTES, size - at)
+            content[at : at + wanted] = np.frombuffer(stream.read(wanted), np.uint8, wanted)
+        return content.view(self.dtype)
+
+
+def stored_arrays(path: Path) -> dict[str, StoredArray] | StoredArray:
+    """The arrays of an .npz by name, or the one of an .npy. Only their headers are read."""
+    with _readable(path), path.open("rb") as file:
+        start = file.read(24)
+        file.seek(0)
+        if start.startswith(npy_format.MAGIC_PREFIX):
+            return _header(path, None, file, path.stat().st_size)
+        if start.startswith(b"version https://git-lfs"):
+            raise QtoolError(f"{path} is a Git LFS pointer, not data. Run `git lfs pull`.")
+        with zipfile.ZipFile(file) as archive:
+            members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
+            _check_expansion(path, members)
+            arrays = {}
+            for member in members:
+                with archive.open(member) as stream:
+                    name = member.filename
+                    arrays[name[:-4]] = _header(path, name, stream, member.file_size)
+            return arrays
+
+
+def _header(path: Path, member: str | None, stream: IO[bytes], size: int) -> StoredArray:
+    old = npy_format.read_magic(stream) == (1, 0)
+    read = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
+    shape, fortran_order, dtype = read(stream)
+    needed = math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or (not dtype.hasobject and needed > size - stream.tell()):
+        raise ValueError(f"it holds fewer values than its shape {list(shape)} needs")
+    return StoredArray(path, member, shape, dtype, fortran_order, stream.tell())
+
+
+def _check_expansion(path: Path, members: Sequence[zipfile.ZipInfo]) -> None:
+    if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
+        raise ValueError("it uses a compression that NumPy does not write")
+    unpacked = sum(member.file_size for member in members)
+    if unpacked > max(limits.FREE_EXPANSION_BYTES, limits.MAX_EXPANSION * path.stat().st_size):
+        raise QtoolError(
+            f"{path} unpacks to {unpacked >> 30} GiB, over the limit of {limits.MAX_EXPANSION} "
+            "times its size. If it is real data, save it with numpy.savez, uncompressed."
+        )
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (QtoolError, MemoryError):
+        raise
+    except (FileNotFoundError, PermissionError) as error:
+        raise QtoolError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except Exception as error:  # zipfile, zlib and NumPy's header parser raise many kinds
+        raise QtoolError(
+            f"{path} is not a valid .npy or .npz file ({brief(error, 200)}). "
+            "It may be truncated: save or copy it again."
+        ) from error
