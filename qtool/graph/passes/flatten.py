@@ -1,0 +1,69 @@
+"""Inline functions, make names unique and gather constants in the main graph."""
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from qtool.errors import QtoolError, brief
+from qtool.graph.edit import Editor, graph_of
+from qtool.graph.query import is_op
+
+_FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+
+
+def flatten(model: ir.Model) -> None:
+    if model.functions:
+        try:
+            common.InlinePass()(model)
+        except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
+            raise QtoolError(
+                f"The model's local functions cannot be inlined: {brief(error)}. Export it again."
+            ) from error
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
+    common.RemoveInitializersFromInputsPass()(model)
+    editor = Editor(model)
+    _make_names_unique(editor)
+    _gather_constants(editor)
+
+
+def _make_names_unique(editor: Editor) -> None:
+    """The first holder of a name keeps it, and the model's interface comes first."""
+    main = editor.model.graph
+    values = [*main.inputs, *main.outputs]
+    for graph in editor.model.graphs():
+        values += [*graph.inputs, *graph.initializers.values()]
+        values += [value for node in graph for value in node.outputs]
+    seen: set[str] = set()
+    for value in dict.fromkeys(values):
+        if value.name in seen:
+            value.name = editor.fresh(value.name)
+        if value.name:
+            seen.add(value.name)
+    seen.clear()
+    for node in main.all_nodes():
+        if not node.name or node.name in seen:
+            output = next((value.name for value in node.outputs if value.name), "")
+            node.name = editor.fresh(node.name or f"{output}/{node.op_type}")
+        seen.add(node.name)
+
+
+def _gather_constants(editor: Editor) -> None:
+    main = editor.model.graph
+    for graph in list(main.subgraphs()):
+        for name, value in list(graph.initializers.items()):
+            if not value.is_graph_input() and not value.is_graph_output():
+                del graph.initializers[name]
+                main.register_initializer(value)
+    for node in list(main.all_nodes()):
+        if not is_op(node, "Constant") or node.outputs[0].is_graph_output():
+            continue
+        if "sparse_value" in node.attributes:
+            continue
+        tensor = ir.convenience.get_const_tensor(node.outputs[0])
+        if tensor is not None:
+            name = node.outputs[0].name
+            value = editor.constant(f"{name}_value", tensor)
+            node.outputs[0].replace_all_uses_with(value)
+            graph_of(node).remove(node, safe=True)
+            value.name = name
