@@ -9,7 +9,7 @@ from two threads at once; different kernels of one layer or backend may.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from qtool.kernels.specs import Array, Epilogue, Gelu, LayerNorm, Quant, Quantize, Weights, Window
@@ -38,12 +38,13 @@ class Layer(ABC):
         residual: Array | None = None,
         params: Array | None = None,
         pads: tuple[int, ...] | None = None,
+        epilogue: Epilogue | None = None,
     ) -> Kernel:
         """A GEMM maps [..., K] to [..., N], a convolution [batch, *spatial, C] to [batch, ..., N].
 
         `residual` has the shape of `out`. `params` is the float32 pair (scale, zero point) that
         `dynamic_quantize` writes: it is read on every call and replaces the prepared input's.
-        `pads` replaces the window's, for padding that depends on the shape.
+        `pads` and `epilogue` replace the prepared ones, where they depend on the shape.
         """
 
 
@@ -53,6 +54,16 @@ class Backend(ABC):
     name: str
     isa: str
     threads: int
+
+    def chain(self, kernels: Sequence[Kernel]) -> Kernel:
+        """One kernel that runs these in order."""
+        steps = [kernel.run for kernel in kernels]
+
+        def run() -> None:
+            for step in steps:
+                step()
+
+        return Kernel("chain", run)
 
     @abstractmethod
     def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:

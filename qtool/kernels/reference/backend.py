@@ -1,0 +1,250 @@
+"""Binds the NumPy definitions to arrays."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from qtool.kernels import checks
+from qtool.kernels.backend import Backend, Kernel, Layer
+from qtool.kernels.reference import floats, integer
+from qtool.kernels.specs import Array, Epilogue, Gelu, LayerNorm, Quant, Quantize, Weights, Window
+
+
+def _kernel(name: str, out: Array, compute: Callable[[], Array]) -> Kernel:
+    def run() -> None:
+        with np.errstate(all="ignore"):  # infinities and NaN have defined results
+            np.copyto(out, compute(), casting="no")
+
+    return Kernel(f"{name}_reference", run)
+
+
+class ReferenceLayer(Layer):
+    def __init__(
+        self, x: Quant, weights: Weights, epilogue: Epilogue, window: Window | None, groups: int
+    ) -> None:
+        self._depth, self._columns = checks.check_weights(weights, window, groups)
+        self._input, self._epilogue, self._window, self._groups = x, epilogue, window, groups
+        self._values = weights.values.copy()
+        self._scale = checks.vector("weight scale", weights.scale, self._columns)
+        self._zero = checks.vector("weight zero point", weights.zero_point, self._columns, np.int32)
+        bias = 0 if weights.bias is None else weights.bias
+        self._bias = checks.vector("bias", bias, self._columns, np.int32)
+
+    def bind(
+        self,
+        x: Array,
+        out: Array,
+        *,
+        residual: Array | None = None,
+        params: Array | None = None,
+        pads: tuple[int, ...] | None = None,
+        epilogue: Epilogue | None = None,
+    ) -> Kernel:
+        last = epilogue or self._epilogue
+        window = replace(self._window, pads=pads) if self._window and pads else self._window
+        checks.expect_type("input", x, self._input.dtype)
+        shape = checks.layer_shape(x, self._depth, self._columns, window)
+        checks.check_output(out, shape, last, residual)
+
+        def compute() -> Array:
+            quant = integer.with_params(self._input, params)
+            sums = self._accumulate(integer.centre(x, quant.zero_point), window) + self._bias
+            return integer.finish(sums, integer.f32(quant.scale) * self._scale, last, residual)
+
+        return _kernel("conv" if window else "gemm", out, compute)
+
+    def _accumulate(self, x: Array, window: Window | None) -> Array:
+        if window is None:
+            return integer.dot(x, integer.centre(self._values, self._zero))
+        zero = self._zero.reshape(-1, *[1] * (self._values.ndim - 1))
+        return integer.convolve(x, integer.centre(self._values, zero), window, self._groups)
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    isa = "numpy"
+    threads = 1
+
+    def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:
+        return ReferenceLayer(x, weights, epilogue, None, 1)
+
+    def conv(
+        self, x: Quant, weights: Weights, epilogue: Epilogue, window: Window, groups: int = 1
+    ) -> Layer:
+        return ReferenceLayer(x, weights, epilogue, window, groups)
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        out: Array,
+        a_quant: Quant,
+        b_quant: Quant,
+        epilogue: Epilogue,
+        *,
+        residual: Array | None = None,
+        a_params: Array | None = None,
+        b_params: Array | None = None,
+    ) -> Kernel:
+        checks.check_output(out, checks.matmul_shape(a, b), epilogue, residual)
+
+        def compute() -> Array:
+            qa, qb = integer.with_params(a_quant, a_params), integer.with_params(b_quant, b_params)
+            sums = integer.dot(integer.centre(a, qa.zero_point), integer.centre(b, qb.zero_point))
+            step = integer.f32(qa.scale) * integer.f32(qb.scale)
+            return integer.finish(sums, step, epilogue, residual)
+
+        return _kernel("matmul", out, compute)
+
+    def quantize(self, x: Array, out: Array, spec: Quantize) -> Kernel:
+        checks.expect("output", out, x.shape, spec.output.dtype)
+        return _kernel("quantize", out, lambda: integer.quantize(x, spec))
+
+    def dynamic_quantize(
+        self,
+        x: Array,
+        out: Array,
+        params: Array,
+        *,
+        shift: Array | None = None,
+        multiplier: Array | None = None,
+    ) -> Kernel:
+        checks.expect("output", out, x.shape, np.uint8)
+
+        def compute() -> Array:
+            smoothed = integer.smooth(x, shift, multiplier)
+            quant = integer.dynamic_quant(smoothed)
+            params[:] = quant.scale, quant.zero_point
+            return integer.quantize(smoothed, Quantize(quant))
+
+        return _kernel("dynamic_quantize", out, compute)
+
+    def dequantize(self, x: Array, out: Array, quant: Quant) -> Kernel:
+        checks.expect("output", out, x.shape, np.float32)
+        return _kernel("dequantize", out, lambda: integer.dequantize(x, quant))
+
+    def requantize(self, x: Array, out: Array, x_quant: Quant, out_quant: Quant) -> Kernel:
+        checks.expect("output", out, x.shape, out_quant.dtype)
+        spec = Quantize(out_quant)
+        return _kernel(
+            "requantize", out, lambda: integer.quantize(integer.dequantize(x, x_quant), spec)
+        )
+
+    def add(
+        self, a: Array, b: Array, out: Array, a_quant: Quant, b_quant: Quant, out_quant: Quant
+    ) -> Kernel:
+        a, b = (checks.broadcast("input", side, out.shape) for side in (a, b))
+        return _kernel("add", out, lambda: integer.add(a, b, a_quant, b_quant, out_quant))
+
+    def multiply(
+        self, a: Array, b: Array, out: Array, a_quant: Quant, b_quant: Quant, out_quant: Quant
+    ) -> Kernel:
+        a, b = (checks.broadcast("input", side, out.shape) for side in (a, b))
+        return _kernel("multiply", out, lambda: integer.multiply(a, b, a_quant, b_quant, out_quant))
+
+    def lookup(self, x: Array, out: Array, table: Array) -> Kernel:
+        checks.expect("table", table, (256,), np.uint8, np.int8)
+        checks.expect("output", out, x.shape, table.dtype)
+        return _kernel("lookup", out, lambda: integer.lookup(x, table))
+
+    def max_pool(self, x: Array, out: Array, window: Window) -> Kernel:
+        shape = checks.layer_shape(x, x.shape[-1], x.shape[-1], window)
+        checks.expect("output", out, shape, x.dtype)
+        return _kernel("max_pool", out, lambda: integer.max_pool(x, window))
+
+    def average_pool(
+        self,
+        x: Array,
+        out: Array,
+        window: Window,
+        x_quant: Quant,
+        out_quant: Quant,
+        *,
+        count_padding: bool = False,
+    ) -> Kernel:
+        shape = checks.layer_shape(x, x.shape[-1], x.shape[-1], window)
+        checks.expect("output", out, shape, out_quant.dtype)
+        return _kernel(
+            "average_pool",
+            out,
+            lambda: integer.average_pool(x, window, x_quant, out_quant, count_padding),
+        )
+
+    def layer_norm(
+        self,
+        x: Array,
+        out: Array | None,
+        spec: LayerNorm,
+        *,
+        residual: Array | None = None,
+        total: Array | None = None,
+        codes: Array | None = None,
+    ) -> Kernel:
+        checks.check_layer_norm(x, out, spec, total, codes)
+
+        def run() -> None:
+            with np.errstate(all="ignore"):
+                summed = x if residual is None else x + residual
+                normalised = floats.layer_norm(summed, spec)
+                if total is not None:
+                    total[...] = summed
+                if out is not None:
+                    out[...] = normalised
+                if codes is not None and spec.quantize is not None:
+                    codes[...] = integer.quantize(normalised, spec.quantize)
+
+        return Kernel("layer_norm_reference", run)
+
+    def softmax(self, x: Array, out: Array) -> Kernel:
+        checks.expect("output", out, x.shape, np.float32)
+        return _kernel("softmax", out, lambda: floats.softmax(x))
+
+    def gelu(self, x: Array, out: Array, kind: Gelu, quantize: Quantize | None = None) -> Kernel:
+        checks.expect("output", out, x.shape, checks.real_type(quantize))
+
+        def compute() -> Array:
+            real = floats.gelu(x, kind).reshape(x.shape)
+            return real if quantize is None else integer.quantize(real, quantize)
+
+        return _kernel("gelu", out, compute)
+
+    def embedding(
+        self, indices: Array, out: Array, table: Array, scale: Array, zero_point: int | Array = 0
+    ) -> Kernel:
+        rows = len(table)
+        checks.expect("output", out, (*indices.shape, table.shape[-1]), np.float32)
+        scales = checks.vector("scale", scale, rows)[:, None]
+        zeros = checks.vector("zero point", zero_point, rows, np.int32)[:, None]
+
+        def compute() -> Array:
+            outside = indices[(indices < -rows) | (indices >= rows)]
+            if outside.size:
+                raise checks.bad_index(int(outside[0]), rows)
+            return integer.dequantize(table[indices], Quant(scales[indices], zeros[indices]))
+
+        return _kernel("embedding", out, compute)
+
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        scale: float,
+        *,
+        mask: Array | None = None,
+        quantize: Quantize | None = None,
+    ) -> Kernel:
+        checks.check_attention(q, k, v, out, quantize)
+
+        def compute() -> Array:
+            real = floats.attention(q, k, v, scale, mask)
+            if quantize is None:
+                return real
+            batch, heads, tokens, width = real.shape
+            merged = real.swapaxes(1, 2).reshape(batch, tokens, heads * width)
+            codes = integer.quantize(merged, quantize)
+            return codes.reshape(batch, tokens, heads, width).swapaxes(1, 2)
+
+        return _kernel("attention", out, compute)
