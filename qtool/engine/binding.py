@@ -1,0 +1,32 @@
+"""Turning a step into a call on real arrays."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qtool.engine.ops import elementwise
+from qtool.engine.steps import Step
+from qtool.engine.view import View
+from qtool.kernels import Backend, Kernel
+from qtool.signature import Array
+
+
+def bind_step(backend: Backend, step: Step, array_of: Callable[[View], Array]) -> Kernel:
+    inputs = {name: array_of(x) if isinstance(x, View) else x for name, x in step.inputs.items()}
+    outputs: dict[str, Any] = {name: array_of(view) for name, view in step.outputs.items()}
+    spec, out = dict(step.spec), outputs.setdefault("out", None)
+    if step.kernel == "copy":
+        return Kernel("numpy copy", partial(np.copyto, out, inputs["x"], "unsafe"))
+    if step.kernel == "numpy":
+        return Kernel("numpy", partial(spec["function"], *inputs.values(), out=out))
+    if step.kernel == "elementwise":
+        op, operands = spec["op"], inputs.values()
+        if ufunc := elementwise.ufunc_for(op, out.dtype, len(operands)):
+            return Kernel(f"numpy {op}", partial(ufunc, *operands, out=out))
+        compute = partial(elementwise.evaluate, op, spec["attrs"], *operands)
+        return Kernel(f"numpy {op}", lambda: np.copyto(out, compute()))
+    bind = spec.pop("layer").bind if step.kernel == "layer" else getattr(backend, step.kernel)
+    kernel: Kernel = bind(**inputs, **outputs, **spec)
+    return kernel

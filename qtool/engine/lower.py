@@ -1,0 +1,43 @@
+"""Lowering a run of nodes for concrete shapes. Shape arithmetic and fixed masks fold away here."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from qtool.engine.graph import Graph, Node
+from qtool.engine.ops import codes, copies, glue, products, transformer, views  # noqa: F401
+from qtool.engine.ops.registry import OPERATORS
+from qtool.engine.steps import Builder
+from qtool.engine.view import Value
+from qtool.errors import QtoolError, brief
+
+MODEL_FAULTS = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+"""What Python and NumPy raise when a node's inputs or attributes make no sense."""
+
+
+def can_lower(graph: Graph, node: Node) -> bool:
+    operator = OPERATORS.get(node.op)
+    return operator is not None and (operator.accepts is None or operator.accepts(graph, node))
+
+
+def must_be_known(node: Node) -> list[str]:
+    return [name for index in OPERATORS[node.op].known if (name := node.input(index))]
+
+
+def lower_nodes(builder: Builder, nodes: Iterable[Node], values: dict[str, Value]) -> None:
+    """Add every node's results to `values`."""
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            builder.node_name = node.name
+            try:
+                operands = [values[name] if name else None for name in node.inputs]
+                results = OPERATORS[node.op].lower(builder, node, *operands)
+            except (*MODEL_FAULTS, QtoolError) as error:
+                raise QtoolError(
+                    f"Cannot run the {node.op_type} node {node.name!r}: {brief(error).rstrip('.')}. "
+                    "Check that the data suits the model, and that the model is undamaged."
+                ) from error
+            if isinstance(results, list):
+                values.update(zip(node.outputs, results, strict=False))
+            else:
+                values[node.outputs[0]] = results

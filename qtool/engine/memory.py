@@ -1,0 +1,51 @@
+"""Placing a lowered program's buffers in one arena, reusing space as soon as it is free."""
+
+from bisect import insort
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+
+from qtool.engine.steps import Lowered
+from qtool.engine.view import View
+from qtool.signature import Array
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Placement:
+    offsets: dict[int, int]
+    size: int
+
+
+def place(lowered: Lowered, elsewhere: Container[int]) -> Placement:
+    """First fit. Buffers in `elsewhere`, and those that nothing touches, get no place."""
+    last_use: dict[int, int] = {}
+    for index, step in enumerate(lowered.steps):
+        last_use.update(dict.fromkeys(step.reads + step.writes, index))
+    for value in lowered.outputs.values():
+        if isinstance(value, View):
+            last_use[value.buffer] = len(lowered.steps)
+    given = [view.buffer for view in lowered.inputs.values() if view.buffer in last_use]
+    offsets: dict[int, int] = {}
+    live: list[tuple[int, int, int]] = []
+    size = 0
+    for index, buffers in enumerate([given, *(step.writes for step in lowered.steps)], -1):
+        live = [block for block in live if block[2] >= index]
+        for buffer in buffers:
+            if buffer in offsets or buffer in elsewhere:
+                continue
+            length, start = -(-lowered.buffer_bytes[buffer] // _ALIGNMENT) * _ALIGNMENT, 0
+            for begin, end, _ in live:
+                if begin - start >= length:
+                    break
+                start = max(start, end)
+            offsets[buffer], size = start, max(size, start + length)
+            insort(live, (start, start + length, last_use[buffer]))
+    return Placement(offsets, size)
+
+
+def aligned_bytes(size: int) -> Array:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]

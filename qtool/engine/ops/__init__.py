@@ -1,0 +1,1 @@
+"""Lowering of each operator, once its input shapes are known."""

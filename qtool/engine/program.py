@@ -1,0 +1,128 @@
+"""From a graph to a list of stages, and running them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.engine.control import Control
+from qtool.engine.graph import Graph, Node, bodies_of, import_graph
+from qtool.engine.island import Island
+from qtool.engine.partition import Kind, partition
+from qtool.engine.region import Region
+from qtool.engine.rewrites import codes, fold, products, transformer
+from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op, standardise
+from qtool.engine.stage import Context, Stage, Timing
+from qtool.graph.load import spec_of
+from qtool.graph.macs import SECOND_FACTOR
+
+
+class Program:
+    """It keeps nothing of the model but packed weights and the constants that it still reads."""
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        with np.errstate(all="ignore"):
+            _rewrite(graph, context)
+        self._inputs, self._outputs = graph.inputs, graph.outputs
+        made = {name for node in graph.nodes for name in node.outputs}
+        self._borrowed = {name for name in graph.outputs if name not in made}
+        reads = [name for node in graph.nodes for name in node.reads] + graph.outputs
+        local = {*made, *graph.inputs, *graph.constants}
+        self.captures = [name for name in dict.fromkeys(reads) if name not in local]
+        parts = partition(graph)
+        needed = set(graph.outputs)
+        loose = set(needed)
+        self._stages: list[tuple[Stage, list[str]]] = []
+        for kind, nodes in reversed(parts):
+            outputs = [name for node in nodes for name in node.outputs if name in needed]
+            last_reads = {name for node in nodes for name in node.reads} - needed
+            needed |= last_reads
+            stage: Stage
+            if kind == Kind.CONTROL:
+                stage = Control(nodes)
+                loose.update(name for node in nodes for name in node.reads)
+                self._borrowed.update(outputs)
+            else:
+                stage = (Region if kind == Kind.REGION else Island)(graph, nodes, outputs, context)
+            spent = [name for name in last_reads if name in made] if len(parts) > 1 else []
+            self._stages.insert(0, (stage, spent))
+        self._constants = {name: graph.array(name) for name in loose if name in graph.constants}
+
+    def __call__(
+        self, inputs: Sequence[Any], outer: Mapping[str, Any], timings: list[Timing] | None
+    ) -> list[Any]:
+        """The results share no memory with the inputs or the program."""
+        values = {**self._constants, **dict(zip(self._inputs, inputs, strict=True))}
+        for name in self.captures:
+            values[name] = outer[name]
+        for stage, spent in self._stages:
+            stage.run(values, timings)
+            for name in spent:
+                values.pop(name, None)
+        return [values[n].copy() if n in self._borrowed else values[n] for n in self._outputs]
+
+
+def _rewrite(graph: Graph, context: Context) -> None:
+    backend = context.backend
+    graph.tidy()
+    fold.fold_constants(graph, backend)
+    for node in graph.having("If", "Loop", "Scan"):
+        _open_bodies(graph, node, context)
+    graph.tidy()
+    fold.merge_duplicates(graph)
+    standardise(graph)
+    if not any(node.is_own for node in graph.nodes):
+        return
+    fold.fold_constants(graph, backend, own=[QUANTIZE])
+    codes.sink_dequantize(graph)
+    fold.fold_constants(graph, backend)
+    products.fuse_products(graph)
+    codes.fuse_embeddings(graph)
+    codes.raise_quantize(graph)
+    codes.tabulate(graph)
+    codes.fuse_arithmetic(graph)
+    fold.fold_constants(graph, backend, own=[QUANTIZE, DEQUANTIZE])
+    if not any(node.is_own for node in graph.nodes):
+        return
+    transformer.fuse_gelu(graph)
+    transformer.fuse_layer_norm(graph)
+    transformer.fuse_attention(graph)
+    transformer.absorb_smoothing(graph)
+    products.pack_weights(graph, backend)
+
+
+def _open_bodies(graph: Graph, node: Node, context: Context) -> None:
+    """Take over a control-flow node whose bodies hold int8 layers, or work to be counted."""
+    if node.origin is None or (node.op == "Scan" and graph.opset < 9):
+        return
+    inner = {n.op_type for body in bodies_of(node.origin) for n in body.all_nodes()}
+    if inner.isdisjoint(SECOND_FACTOR) and not any(map(is_quantized_op, inner)):
+        return
+    bodies, attrs = {}, dict(node.attrs)
+    for name, attribute in node.origin.attributes.items():
+        if attribute.type == ir.AttributeType.GRAPH:
+            bodies[name] = Program(_import_body(graph, node, attribute.value), context)
+            attrs["results"] = [spec_of(value) for value in attribute.value.outputs]
+    captures = tuple(dict.fromkeys(name for body in bodies.values() for name in body.captures))
+    attrs["bodies"] = bodies
+    graph.define(
+        Node(f"qtool:{node.op}", node.inputs, node.outputs, attrs, node.name, None, captures)
+    )
+
+
+def _import_body(outer: Graph, node: Node, source: ir.Graph) -> Graph:
+    """An outer Dequantize is repeated inside, where it can join the layer that reads it."""
+    body = import_graph(source, outer.opset)
+    pending = list(node.captures)
+    while pending:
+        name = pending.pop()
+        if body.producer(name) or name in body.inputs or name in body.constants:
+            continue
+        if name in outer.constants:
+            body.constants[name] = outer.constants[name]
+        elif maker := outer.producer(name, "DequantizeLinear", "Identity", "Transpose"):
+            body.define(replace(maker))
+            pending += maker.reads
+    return body

@@ -1,0 +1,197 @@
+"""A run of nodes on qtool's kernels, lowered and bound once for each set of input shapes."""
+
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qtool.engine.binding import bind_step
+from qtool.engine.fusion import fuse
+from qtool.engine.graph import Graph, Node
+from qtool.engine.lower import lower_nodes, must_be_known
+from qtool.engine.memory import Placement, aligned_bytes, place
+from qtool.engine.stage import Context, Timing
+from qtool.engine.steps import Builder, Lowered, Step
+from qtool.engine.view import Value, View
+from qtool.kernels import Kernel
+from qtool.signature import Array
+
+CACHED_SHAPES = 128
+# From this size, copying a result out of the arena costs more than binding its kernel again.
+_DIRECT_BYTES = 1 << 20
+
+
+@dataclass(eq=False)
+class _Plan:
+    lowered: Lowered
+    placement: Placement
+    direct: dict[Step, str]
+    """Steps that write an output straight into the caller's array."""
+    kernels: list[Kernel] = field(default_factory=list)
+    whole: Kernel | None = None
+    inputs: list[tuple[str, Array]] = field(default_factory=list)
+    outputs: list[tuple[str, Array]] = field(default_factory=list)
+
+
+class _Workspace:
+    """An arena and the plans bound to it. One thread uses it at a time."""
+
+    def __init__(self) -> None:
+        self.arena = aligned_bytes(0)
+        self.plans: OrderedDict[Hashable, _Plan] = OrderedDict()
+        self.results: dict[str, Array] = {}
+        self._lent: dict[str, tuple[Array, weakref.ref[Array]]] = {}
+
+    def reserve(self, size: int) -> None:
+        if size > self.arena.size:
+            for plan in self.plans.values():
+                plan.kernels, plan.whole, plan.inputs, plan.outputs = [], None, [], []
+            self.arena = aligned_bytes(max(size, self.arena.size * 3 // 2))
+
+    def lend(self, name: str, size: int) -> Array:
+        """Memory for an output. Fresh pages are slow, so the last is reused once it is dropped."""
+        memory, loan = self._lent.get(name, (None, None))
+        if memory is None or loan is None or memory.size != size or loan() is not None:
+            memory = aligned_bytes(size)
+        # Views of this array, unlike those of `memory`, all keep it alive.
+        lent = np.frombuffer(memory.data, np.uint8)
+        self._lent[name] = memory, weakref.ref(lent)
+        return lent
+
+
+class Region:
+    def __init__(
+        self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], context: Context
+    ) -> None:
+        self._context, self._opset, self._outputs = context, graph.opset, outputs
+        self._nodes = [Node(n.op, n.inputs, n.outputs, n.attrs, n.name) for n in nodes]
+        made = {name for node in nodes for name in node.outputs}
+        reads = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
+        self._constants = {name: graph.array(name) for name in reads if name in graph.constants}
+        self._inputs = [name for name in reads if name not in self._constants]
+        needed: set[str] = set()
+        for node in reversed(nodes):
+            needed.update(must_be_known(node))
+            if node.op not in ("Shape", "Size") and not needed.isdisjoint(node.outputs):
+                needed.update(node.reads)
+        self._known = [name for name in self._inputs if name in needed]
+        self._idle: list[_Workspace] = []
+
+    def run(self, values: dict[str, Any], timings: list[Timing] | None) -> None:
+        key = (
+            *[(values[name].shape, values[name].dtype) for name in self._inputs],
+            *[values[name].tobytes() for name in self._known],
+        )
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace()
+        try:
+            self._run(self._plan(workspace, key, values), workspace, values, timings)
+        finally:
+            workspace.results.clear()
+            self._idle.append(workspace)
+
+    def lower(self, values: Mapping[str, Array]) -> Lowered:
+        builder = Builder(self._context.backend, self._opset)
+        lowered = builder.lowered
+        tensors: dict[str, Value] = dict(self._constants)
+        for name in self._inputs:
+            if name in self._known:
+                tensors[name] = np.array(values[name])
+            else:
+                view = builder.new(values[name].shape, values[name].dtype)
+                tensors[name] = lowered.inputs[name] = view
+        lower_nodes(builder, self._nodes, tensors)
+        lowered.outputs = {name: tensors[name] for name in self._outputs}
+        fuse(lowered)
+        return lowered
+
+    def _run(
+        self,
+        plan: _Plan,
+        workspace: _Workspace,
+        values: dict[str, Any],
+        timings: list[Timing] | None,
+    ) -> None:
+        for name, array in plan.inputs:
+            np.copyto(array, values[name])
+        if timings is None and plan.whole:
+            plan.whole.run()
+        elif timings is not None:
+            for step, kernel in zip(plan.lowered.steps, plan.kernels, strict=True):
+                start = time.perf_counter()
+                kernel.run()
+                timings.append(
+                    Timing(step.name, kernel.name, step.macs, time.perf_counter() - start)
+                )
+        for name, array in plan.outputs:
+            values[name] = array.copy()
+        values.update(workspace.results)
+        self._context.tally.count(plan.lowered.work)
+
+    def _plan(self, workspace: _Workspace, key: Hashable, values: Mapping[str, Array]) -> _Plan:
+        plan = workspace.plans.get(key)
+        if plan is None:
+            lowered = self.lower(values)
+            direct = _direct_outputs(lowered)
+            plan = _Plan(lowered, place(lowered, {step.out.buffer for step in direct}), direct)
+            workspace.plans[key] = plan
+            if len(workspace.plans) > CACHED_SHAPES:
+                workspace.plans.popitem(last=False)
+        workspace.plans.move_to_end(key)
+        if plan.whole is None:
+            self._bind(plan, workspace)
+        return plan
+
+    def _bind(self, plan: _Plan, workspace: _Workspace) -> None:
+        workspace.reserve(plan.placement.size)
+        backend, lowered, offsets = self._context.backend, plan.lowered, plan.placement.offsets
+        arena, owner = workspace.arena, weakref.proxy(workspace)
+
+        def array_of(view: View) -> Array:
+            start = offsets.get(view.buffer, 0)
+            return view.over(arena[start : start + lowered.buffer_bytes[view.buffer]])
+
+        def bind_direct(step: Step, name: str) -> Kernel:
+            memory = owner.lend(name, lowered.buffer_bytes[step.out.buffer])
+            result = lowered.outputs[name]
+            owner.results[name] = result.over(memory) if isinstance(result, View) else result
+            return bind_step(
+                backend, step, lambda v: v.over(memory) if v == step.out else array_of(v)
+            )
+
+        def kernel_of(step: Step) -> Kernel:
+            if step not in plan.direct:
+                return bind_step(backend, step, array_of)
+            rebind = partial(bind_direct, step, plan.direct[step])
+            label = rebind().name
+            owner.results.clear()
+            return Kernel(label, lambda: rebind().run())
+
+        plan.kernels = [kernel_of(step) for step in lowered.steps]
+        plan.inputs = [(n, array_of(v)) for n, v in lowered.inputs.items() if v.buffer in offsets]
+        plan.outputs = [
+            (name, array_of(value) if isinstance(value, View) else np.asarray(value))
+            for name, value in lowered.outputs.items()
+            if name not in plan.direct.values()
+        ]
+        plan.whole = backend.chain(plan.kernels)
+
+
+def _direct_outputs(lowered: Lowered) -> dict[Step, str]:
+    views = {name: value for name, value in lowered.outputs.items() if isinstance(value, View)}
+    direct = {}
+    for name, view in views.items():
+        if lowered.buffer_bytes[view.buffer] < _DIRECT_BYTES or not lowered.covers(view):
+            continue
+        users = [step for step in lowered.steps if view.buffer in step.reads + step.writes]
+        shared = sum(other.buffer == view.buffer for other in views.values()) > 1
+        if len(users) == 1 and users[0].writes == [view.buffer] and not shared:
+            direct[users[0]] = name
+    return {step: name for step, name in direct.items() if "out" in step.outputs}

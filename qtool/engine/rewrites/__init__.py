@@ -1,0 +1,1 @@
+"""Rewrites that need no shapes, done once when a model is loaded."""
