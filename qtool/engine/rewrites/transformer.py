@@ -145,7 +145,8 @@ def _scores(graph: Graph, name: str, depth: int = 0) -> tuple[Node, float, list[
         return None
     first = len(node.inputs) - 2
     for kept, other in ((first, first + 1), (first + 1, first)):
-        fill = graph.constant(mask := node.inputs[other]) if node.op == "Where" else None
+        mask = node.inputs[other]
+        fill = graph.constant(mask) if node.op == "Where" else None
         if node.op == "Where" and (fill is None or not (fill < _ABSORBING_FILL).all()):
             continue
         if found := _scores(graph, node.inputs[kept], depth + 1):
