@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from qtool.engine.coverage import LayerWork
 from qtool.engine.graph import Graph, Node
 from qtool.engine.island_work import Counted, counted_nodes, measure_work
+from qtool.engine.ops.elementwise import is_plain
 from qtool.engine.stage import Context, Timing
 from qtool.errors import QtoolError
 from qtool.runtime import OrtSession
@@ -86,7 +87,7 @@ class Island:
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._outputs)
         for name in constants:
             array = graph.array(name)
-            if array.nbytes <= _INLINE_BYTES or array.dtype.isbuiltin != 1 or array.dtype == object:
+            if array.nbytes <= _INLINE_BYTES or not is_plain(array.dtype):
                 model.graph.initializer.append(_inline(graph, name))
                 continue
             self._weights[name] = np.ascontiguousarray(array)

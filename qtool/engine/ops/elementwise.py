@@ -44,7 +44,7 @@ def cast_type(attrs: Attributes) -> np.dtype[Any]:
 
 def is_plain(dtype: np.dtype[Any]) -> bool:
     """Whether NumPy itself computes with this type: not strings, bfloat16, float8 or int4."""
-    return dtype.kind in "biuf" and dtype.isbuiltin == 1
+    return issubclass(dtype.type, np.integer | np.floating | np.bool_)
 
 
 def _divide(attrs: Attributes, a: Array, b: Array) -> Any:
