@@ -1,0 +1,73 @@
+"""`qtool.evaluate`: what quantization cost, and whether that is acceptable."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from qtool.api.keywords import gather
+from qtool.data.options import DataOptions
+from qtool.data.sources import DataSource, open_dataset
+from qtool.evaluation.compare import compare
+from qtool.evaluation.comparison import Comparison
+from qtool.evaluation.metadata import Interface, read_metadata
+from qtool.evaluation.options import EvalOptions, Gates
+from qtool.evaluation.runners import check_pair
+from qtool.files import StrPath
+from qtool.graph.load import ModelFile, load_model
+from qtool.report.build import build_report
+from qtool.report.schema import PlannedLayer, Quantization, Report
+from qtool.report.write import check_report_paths, write_report
+
+
+def evaluate(
+    float_model: StrPath,
+    quantized_model: StrPath,
+    data: DataSource,
+    *,
+    report: StrPath | Sequence[StrPath] = (),
+    **options: Any,
+) -> Report:
+    """Compare a quantized model with its float original, as `qtool eval` does.
+
+    `options` are the command's, with underscores: `max_drop=1`, `metric="f1"`, `samples=500`.
+    A failed gate raises nothing: read `passed` in the result, which has the JSON report's fields.
+    """
+    data_options, eval_options, gates = gather(options, DataOptions, EvalOptions, Gates)
+    paths = [Path(p) for p in ([report] if isinstance(report, str | os.PathLike) else report)]
+    return evaluate_with(
+        float_model, quantized_model, data, paths, data_options, eval_options, gates
+    )
+
+
+def evaluate_with(
+    float_model: StrPath,
+    quantized_model: StrPath,
+    data: DataSource,
+    reports: Sequence[Path],
+    data_options: DataOptions,
+    options: EvalOptions,
+    gates: Gates,
+) -> Report:
+    reference, quantized = load_model(float_model), load_model(quantized_model)
+    check_pair(reference, quantized)
+    quantization = _recorded_in(quantized)
+    dataset = open_dataset(data, reference.inputs, data_options, outputs=reference.outputs)
+    baseline = [] if gates.baseline is None else [Path(gates.baseline)]
+    check_report_paths(reports, [*reference.files, *quantized.files, *dataset.files, *baseline])
+
+    comparison = Comparison(reference, dataset, options, gates)
+    source = os.fspath(data) if isinstance(data, str | os.PathLike) else None
+    measured = compare(comparison, quantized, source=source)
+    report = build_report(
+        "eval", measured, gates, options=(data_options, options), quantization=quantization
+    )
+    for path in reports:
+        write_report(report, path)
+    return report
+
+
+def _recorded_in(quantized: ModelFile) -> Quantization | None:
+    plan = read_metadata(quantized, "qtool.plan", list[PlannedLayer])
+    interface = read_metadata(quantized, "qtool.interface", Interface)
+    return Quantization(layers=plan or [], interface=interface) if plan or interface else None

@@ -1,0 +1,284 @@
+"""From measurements and limits to a verdict."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from qtool.data.dataset import Dataset
+from qtool.errors import QtoolError, suggestion
+from qtool.evaluation.baseline import check_same_data, load_baseline
+from qtool.evaluation.metrics.tasks import Task, canonical
+from qtool.evaluation.options import DropLimit, Gates
+from qtool.evaluation.results import GateResult, Interval, Measurements, MetricResult, Scores
+from qtool.evaluation.samples import Outputs
+
+BASELINE_POINTS, BASELINE_PERCENT, BASELINE_DB = 0.5, 1.0, 3.0
+
+Unit = Literal["points", "%", "dB", "x", "bytes", ""]
+
+
+@dataclass(frozen=True)
+class _Demand:
+    name: str
+    subject: str
+    value: float
+    bound: Literal["min", "max"]
+    limit: float
+    unit: Unit
+    interval: Interval | None = None
+    sampled: bool = True
+    """The value is estimated from the samples, so more of them narrow the interval."""
+
+
+def check_gates_without_data(gates: Gates) -> None:
+    if options := gates.needing_data:
+        raise QtoolError(
+            f"{' and '.join(options)} cannot be checked without data. Give --data or --eval-data."
+        )
+
+
+def check_gates(gates: Gates, task: Task, outputs: Outputs, dataset: Dataset) -> None:
+    """Raise for a gate that is sure to be uncomputable, before the data is run through."""
+    for limit in gates.drops:
+        _metric_name("--max-drop", limit.metric, task.metric_names)
+    no_floats = all(output.dtype.kind != "f" for output in outputs.values())
+    if no_floats and (gates.min_sqnr is not None or gates.min_channel_sqnr is not None):
+        raise _no_sqnr()
+    if gates.agreement is not None and task.name == "regression":
+        raise _no_agreement(task.name)
+    if gates.baseline is not None:
+        baseline = load_baseline(gates.baseline)
+        check_same_data(baseline, gates.baseline, dataset.fingerprint(), len(dataset))
+        _tolerances(gates, baseline, task.metric_names)
+
+
+def judge_accuracy(gates: Gates, scores: Scores, samples: int = 0) -> list[GateResult]:
+    """The gates that read only the outputs: drop, SQNR and agreement."""
+    return [_decide(demand, gates, samples) for demand in _accuracy_demands(gates, scores)]
+
+
+def judge(gates: Gates, measured: Measurements) -> list[GateResult]:
+    if measured.data.measured_on == "unmeasured":
+        check_gates_without_data(gates)
+    demands = (
+        *_accuracy_demands(gates, measured),
+        *_baseline_demands(gates, measured),
+        *_cost_demands(gates, measured),
+    )
+    return [_decide(demand, gates, measured.data.samples) for demand in demands]
+
+
+def _decide(demand: _Demand, gates: Gates, samples: int) -> GateResult:
+    sign = 1 if demand.bound == "min" else -1
+    # Rounded, since 0.91 - 0.90 is a hair over one point in binary.
+    value, *ends = (
+        round(sign * (x - demand.limit), 9) + 0.0 for x in (demand.value, *(demand.interval or ()))
+    )
+    margin = max(ends) if ends and gates.confidence else value
+    decided = min(ends) >= 0 or max(ends) < 0 if ends else not demand.sampled
+    needed = None
+    if not decided and ends and value and demand.sampled and samples:
+        rough = samples * (max(abs(end - value) for end in ends) / value) ** 2
+        step = 10 ** max(int(math.log10(rough)) - 1, 0)
+        needed = math.ceil(rough / step) * step
+    return GateResult(
+        name=demand.name,
+        subject=demand.subject,
+        passed=margin >= 0,
+        value=demand.value,
+        bound=demand.bound,
+        limit=demand.limit,
+        margin=margin,
+        unit=demand.unit,
+        interval=demand.interval,
+        decided=decided,
+        samples_to_decide=needed,
+    )
+
+
+def _accuracy_demands(gates: Gates, scores: Scores) -> Iterator[_Demand]:
+    for limit in gates.drops:
+        name, metric = _metric("--max-drop", limit.metric, scores)
+        subject = f"{name} {'drop' if metric.higher_is_better else 'rise'}"
+        yield _drop(f"max-drop {name}", subject, metric, limit)
+    if gates.min_sqnr is not None:
+        db, bounds, name = _lowest_sqnr(scores, channel=False)
+        yield _Demand("min-sqnr", f"SQNR of {name}", db, "min", gates.min_sqnr, "dB", bounds)
+    if (least := gates.min_channel_sqnr) is not None:
+        db, bounds, name = _lowest_sqnr(scores, channel=True)
+        subject = f"worst-channel SQNR of {name}"
+        yield _Demand("min-channel-sqnr", subject, db, "min", least, "dB", bounds)
+    if gates.agreement is not None:
+        share, bounds, name = _lowest_agreement(scores)
+        subject, least = f"agreement of {name}", 100 * gates.agreement
+        yield _Demand("min-agreement", subject, share, "min", least, "%", bounds)
+
+
+def _cost_demands(gates: Gates, measured: Measurements) -> Iterator[_Demand]:
+    if gates.int8_share is not None:
+        share, least = 100 * measured.coverage.int8_mac_fraction, 100 * gates.int8_share
+        yield _Demand("min-int8-share", "int8 share", share, "min", least, "%", sampled=False)
+    if gates.size and gates.size.in_bytes:
+        size = measured.models.quantized.size_bytes
+        yield _Demand("max-size", "size", size, "max", gates.size.amount, "bytes", sampled=False)
+    elif gates.size:
+        share, most = 100 * measured.models.size_ratio, 100 * gates.size.amount
+        yield _Demand("max-size", "size against float", share, "max", most, "%", sampled=False)
+    if (speedup := gates.min_speedup) is not None:
+        assert measured.latency is not None
+        value, bounds = measured.latency.speedup, measured.latency.speedup_interval
+        yield _Demand("min-speedup", "speed-up", value, "min", speedup, "x", bounds, sampled=False)
+
+
+def _baseline_demands(gates: Gates, measured: Measurements) -> Iterator[_Demand]:
+    if gates.baseline is None:
+        return
+    baseline = load_baseline(gates.baseline)
+    data = measured.data
+    check_same_data(baseline, gates.baseline, data.fingerprint or "", data.samples)
+    for name, limit in _tolerances(gates, baseline, _metric_names(measured)).items():
+        if name == "sqnr":
+            before = _lowest_sqnr(baseline, channel=False)[0]
+            db, bounds, output = _lowest_sqnr(measured, channel=False)
+            lost = bounds and (before - bounds[1], before - bounds[0])
+            subject = f"SQNR of {output} below baseline"
+            yield _Demand("baseline sqnr", subject, before - db, "max", limit.amount, "dB", lost)
+        elif name == "agreement":
+            before = _lowest_agreement(baseline)[0]
+            share, bounds, output = _lowest_agreement(measured)
+            lost = bounds and (before - bounds[1], before - bounds[0])
+            subject = f"agreement of {output} below baseline"
+            yield _Demand(
+                "baseline agreement", subject, before - share, "max", limit.amount, "points", lost
+            )
+        else:
+            _, metric = _metric("--baseline", name, measured)
+            subject = f"{name} {'drop' if metric.higher_is_better else 'rise'} beyond baseline"
+            yield _drop(f"baseline {name}", subject, metric, limit, baseline.metrics[name])
+
+
+def _tolerances(gates: Gates, baseline: Scores, names: list[str]) -> dict[str, DropLimit]:
+    """The baseline's primary metric, its SQNR (agreement, if it has none), and any named."""
+    has_sqnr = any(output.sqnr_db is not None for output in baseline.outputs.values())
+    closeness = "sqnr" if has_sqnr else "agreement"
+    found = {}
+    if primary := baseline.metrics.get(baseline.primary_metric or ""):
+        amount = BASELINE_POINTS if primary.fraction else BASELINE_PERCENT
+        found[str(baseline.primary_metric)] = DropLimit(None, amount, not primary.fraction)
+    found[closeness] = DropLimit(None, BASELINE_DB if has_sqnr else BASELINE_POINTS)
+    for limit in gates.tolerances:
+        name = limit.metric or next(iter(found))
+        if name == closeness and limit.relative:
+            raise QtoolError(f"--baseline-tolerance for {name} is no percentage. Leave out the %.")
+        found[_spelled(name, [*baseline.metrics, closeness], "The baseline has")] = limit
+    for name in found.keys() - {closeness}:
+        _metric_name("--baseline", name, names)
+    return found
+
+
+def _drop(
+    name: str,
+    subject: str,
+    metric: MetricResult,
+    limit: DropLimit,
+    baseline: MetricResult | None = None,
+) -> _Demand:
+    def scale(of: MetricResult) -> float:
+        if limit.relative and not of.float:
+            raise QtoolError(
+                f"The gate {name} is a percentage of the float model's value, which is 0. "
+                "Leave out the %."
+            )
+        return 100 / abs(of.float) if limit.relative else of.scale
+
+    before = baseline.drop * scale(baseline) if baseline else 0.0
+    value, *ends = (
+        x * scale(metric) - before for x in (metric.drop, *(metric.drop_interval or ()))
+    )
+    unit: Unit = "%" if limit.relative else "points" if metric.fraction else ""
+    return _Demand(
+        name, subject, value, "max", limit.amount, unit, (ends[0], ends[1]) if ends else None
+    )
+
+
+def _metric_names(scores: Scores) -> list[str]:
+    return list(dict.fromkeys(filter(None, [scores.primary_metric, *scores.metrics])))
+
+
+def _metric(option: str, asked: str | None, scores: Scores) -> tuple[str, MetricResult]:
+    name = asked and (asked if asked in scores.metrics else canonical(asked))
+    name = name or _metric_name(option, None, _metric_names(scores))
+    if name not in scores.metrics:
+        raise QtoolError(f"{option} cannot be checked: {undefined(name)}")
+    return name, scores.metrics[name]
+
+
+def undefined(metric: str) -> str:
+    """Why the data left a metric without a value."""
+    causes = {
+        "detection_agreement": "the float model detects nothing above --score-threshold. "
+        "Check the images and their preprocessing",
+        "map": "the labels hold no objects",
+        "map50": "the labels hold no objects",
+        "neighbour_recall": "it needs at least 4 samples",
+        "spearman": "it needs pairs with different scores, as samples 2i and 2i + 1",
+    }
+    cause = causes.get(metric, "no sample gave the float model a finite value. Check the labels")
+    return f"{metric} is undefined, since {cause}."
+
+
+def _metric_name(option: str, asked: str | None, names: list[str]) -> str:
+    if not names:
+        raise QtoolError(
+            f"{option} needs a task metric, and none follows from this model and data. Give "
+            "labels that fit an output, name one with --metric, or gate on --min-agreement or "
+            "--min-sqnr, which need no labels."
+        )
+    return names[0] if asked is None else _spelled(asked, names, f"{option}: this run has")
+
+
+def _spelled(asked: str, names: Collection[str], who_has: str) -> str:
+    name = asked if asked in names else canonical(asked)
+    if name not in names:
+        raise QtoolError(
+            f"{who_has} no metric {asked!r}, only {', '.join(names)}.{suggestion(asked, names)}"
+        )
+    return name
+
+
+def _lowest_sqnr(scores: Scores, *, channel: bool) -> tuple[float, Interval | None, str]:
+    found = [
+        (db, o.worst_channel_interval if channel else o.sqnr_interval, name)
+        for name, o in scores.outputs.items()
+        if (db := o.worst_channel_sqnr_db if channel else o.sqnr_db) is not None
+    ]
+    if not found:
+        raise _no_sqnr()
+    return min(found, key=lambda each: each[0])
+
+
+def _lowest_agreement(scores: Scores) -> tuple[float, Interval | None, str]:
+    """In percent. Beside a task's output, only those that are not floats have answers too."""
+    task = scores.outputs.get(scores.task_output or "")
+    found = [
+        (100 * o.agreement, (b := o.agreement_interval) and (100 * b[0], 100 * b[1]), name)
+        for name, o in scores.outputs.items()
+        if o.agreement is not None and (task is None or o is task or o.agreement_kind == "exact")
+    ]
+    if not found or (task and task.agreement is None):
+        raise _no_agreement(scores.task)
+    return min(found, key=lambda each: each[0])
+
+
+def _no_sqnr() -> QtoolError:
+    return QtoolError("An SQNR gate needs an output with floats in it. Use --min-agreement.")
+
+
+def _no_agreement(task: str | None) -> QtoolError:
+    if task == "detection":
+        return QtoolError(f"--min-agreement cannot be checked: {undefined('detection_agreement')}")
+    return QtoolError(
+        "--min-agreement cannot be checked, since the outputs choose no class. "
+        "Use --max-drop or --min-sqnr."
+    )

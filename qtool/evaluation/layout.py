@@ -1,0 +1,114 @@
+"""How an output is laid out: which axis holds channels, and whether one holds tokens."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.evaluation.samples import Sample
+from qtool.graph.load import spec_of
+from qtool.graph.query import attribute, is_op
+from qtool.signature import Array
+
+_CHANNELS_LAST = ("MatMul", "LayerNormalization", "RMSNormalization", "GRU", "LSTM", "RNN")
+_CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization")
+_KEEP_LAYOUT = (
+    *("Add", "Sub", "Mul", "Div", "Cast", "Identity", "Clip", "Dropout", "Where", "Slice"),
+    *("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Gelu", "Softmax", "LogSoftmax", "Resize"),
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    channel_axis: int | None
+    """None for a scalar, or for one number a sample."""
+    channels: int
+    tokens: bool
+    """Axis 1 runs along the tokens, and its padding is left out."""
+    probabilities: bool
+    """A Sigmoid or a Softmax makes the output."""
+
+    @property
+    def threshold(self) -> float:
+        return 0.5 if self.probabilities else 0.0
+
+    def with_channels_at(self, axis: int, output: Array) -> "Layout":
+        return replace(self, channel_axis=axis, channels=output.shape[axis])
+
+    def all_rows(self, output: Array) -> Array:
+        """[positions, channels], with padding."""
+        if self.channel_axis is None or self.channel_axis >= output.ndim:
+            return output.reshape(output.size, 1)
+        moved = np.moveaxis(output, self.channel_axis, -1)
+        return moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
+
+    def real(self, output: Array, sample: Sample) -> Array | None:
+        """Which of `all_rows` are not padding; None when all are."""
+        mask = sample.token_mask
+        if not self.tokens or mask is None or mask.shape != output.shape[:2] or mask.all():
+            return None
+        return np.repeat(mask.ravel(), math.prod(output.shape[2:-1]))
+
+    def rows(self, output: Array, sample: Sample) -> Array:
+        """[positions, channels], without padding."""
+        rows, real = self.all_rows(output), self.real(output, sample)
+        return rows if real is None else rows[real]
+
+    def answers(self, rows: Array) -> Array:
+        """The class that each row chooses; -1 where it holds NaN."""
+        if rows.dtype.kind != "f":
+            return rows[:, 0]
+        if rows.shape[1] == 1:
+            return np.where(np.isnan(rows[:, 0]), -1, rows[:, 0] > self.threshold)
+        best = rows.argmax(1)
+        return np.where(np.isnan(rows[np.arange(len(rows)), best]), -1, best)
+
+
+def layout_of(value: ir.Value, sample: Sample) -> Layout:
+    name, declared = str(value.name), spec_of(value).shape
+    output, mask = sample.reference[name], sample.token_mask
+    tokens = mask is not None and output.shape[:2] == mask.shape
+    if tokens and output.ndim == 2:
+        # [samples, classes] can match by accident; one number a token has an open size.
+        tokens = declared is not None and len(declared) == 2 and not isinstance(declared[1], int)
+    axis: int | None
+    if output.ndim < 2 or (tokens and output.ndim == 2) or output.dtype.kind != "f":
+        axis = None
+    elif tokens or output.ndim == 2:
+        axis = output.ndim - 1
+    else:
+        axis = _traced_axis(value, output.ndim)
+        if axis is None:
+            open_axis_1 = declared and len(declared) > 2 and not isinstance(declared[1], int)
+            axis = output.ndim - 1 if open_axis_1 or mask is not None else 1
+    channels = 1 if axis is None else output.shape[axis]
+    return Layout(name, axis, channels, tokens, made_by(value, "Sigmoid", "Softmax"))
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> bool:
+    """Whether one of these operators computes the value, which may be reshaped after it."""
+    node = None if value is None else value.producer()
+    if node and is_op(node, "Identity", "Cast", "Reshape", "Squeeze", "Flatten", "Transpose"):
+        return made_by(node.inputs[0], *op_types)
+    return is_op(node, *op_types)
+
+
+def _traced_axis(value: ir.Value, rank: int, depth: int = 12) -> int | None:
+    """Follow the output back to a layer whose channel axis is known."""
+    node = value.producer()
+    if node is None or not depth:
+        return None
+    if is_op(node, *_CHANNELS_LAST):
+        return rank - 1
+    if is_op(node, *_CHANNELS_FIRST):
+        return 1
+    if not is_op(node, "Transpose", *_KEEP_LAYOUT):
+        return None
+    traced = (_traced_axis(source, rank, depth - 1) for source in node.inputs if source)
+    axis = next((found for found in traced if found is not None), None)
+    if axis is not None and is_op(node, "Transpose"):
+        order = list(attribute(node, "perm", range(rank - 1, -1, -1)))
+        return (order.index(axis) or None) if axis in order else None
+    return axis

@@ -1,0 +1,1 @@
+"""Task metrics. Each streams over the samples and merges across shards."""

@@ -1,0 +1,141 @@
+"""What every task metric looks like."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+
+from qtool.errors import QtoolError
+from qtool.evaluation.intervals import GroupedSums, interval
+from qtool.evaluation.results import MetricResult
+from qtool.evaluation.samples import Sample
+from qtool.signature import Array
+
+# JSON has no infinity, and a model that gives NaN must still fail its gate.
+_WORST = math.sqrt(sys.float_info.max)
+
+
+@dataclass(frozen=True)
+class Change:
+    """A sample's answer before and after."""
+
+    effect: Literal["broke", "fixed", "changed"]
+    reference: str
+    quantized: str
+    label: str | None = None
+
+
+class Metric(ABC):
+    """One or more metrics that share their work."""
+
+    names: tuple[str, ...]
+    compares_answers = False
+    """Whether `add` reports changes."""
+
+    @abstractmethod
+    def add(self, sample: Sample) -> Change | None: ...
+
+    @abstractmethod
+    def merge(self, other: Self) -> None: ...
+
+    @abstractmethod
+    def results(self, level: float) -> dict[str, MetricResult]:
+        """A metric that the data left undefined is missing."""
+
+
+class SummedMetric(Metric):
+    """A function of sums over the samples: row 0 for the float model, row 1 for the quantized."""
+
+    sums: GroupedSums
+
+    def merge(self, other: Self) -> None:
+        self.sums.merge(other.sums)
+
+    def paired(
+        self,
+        name: str,
+        value: Callable[[Array], float],
+        level: float,
+        *,
+        higher_is_better: bool = True,
+        fraction: bool = True,
+        chance: float | None = None,
+        decisions: float | None = None,
+    ) -> dict[str, MetricResult]:
+        with np.errstate(all="ignore"):
+            reference, quantized = map(value, self.sums.total)
+        return paired(
+            name,
+            reference,
+            quantized,
+            self.sums.replicates(lambda total: value(total[0]) - value(total[1])),
+            level,
+            higher_is_better=higher_is_better,
+            fraction=fraction,
+            chance=chance,
+            decisions=decisions,
+        )
+
+
+def paired(
+    name: str,
+    reference: float,
+    quantized: float,
+    differences: Sequence[float],
+    level: float,
+    *,
+    higher_is_better: bool = True,
+    fraction: bool = True,
+    chance: float | None = None,
+    decisions: float | None = None,
+) -> dict[str, MetricResult]:
+    """`differences` are jackknife replicates of float minus quantized."""
+    if not math.isfinite(reference):
+        return {}
+    sign = 1 if higher_is_better else -1
+    if not abs(quantized) < _WORST:
+        quantized, differences = 0.0 if fraction else -sign * _WORST, ()
+    drop = sign * (reference - quantized) + 0.0
+    result = MetricResult(
+        float=reference,
+        quantized=quantized,
+        drop=drop,
+        drop_interval=interval(drop, differences, level, decisions),
+        higher_is_better=higher_is_better,
+        fraction=fraction,
+        chance=chance,
+    )
+    return {name: result}
+
+
+def ratio(numerator: int, denominator: int) -> Callable[[Array], float]:
+    return lambda sums: float(sums[numerator] / sums[denominator])
+
+
+def both(sample: Sample, output: str) -> tuple[Array, Array]:
+    """The output that a metric reads, from the float and from the quantized model."""
+    reference, quantized = sample.reference.get(output), sample.quantized.get(output)
+    if reference is None or quantized is None:
+        raise QtoolError(f"The output {output!r} has no batch axis. Use --batch-size 1.")
+    if reference.shape != quantized.shape:
+        raise QtoolError(
+            f"On sample {sample.name}, the output {output!r} has the shape {list(reference.shape)} "
+            f"in the float model and {list(quantized.shape)} in the quantized one. "
+            "Check that the files belong together, or choose another with --metric-output."
+        )
+    return reference, quantized
+
+
+def label_of(sample: Sample) -> Array:
+    if sample.label is None:
+        raise QtoolError(f"Sample {sample.name} has no label. Label every sample, or none.")
+    return sample.label
+
+
+def class_name(index: object, names: Sequence[str] | None) -> str:
+    known = isinstance(index, int | np.integer) and names and 0 <= index < len(names)
+    return names[index] if known else "NaN" if index == -1 else str(index)  # type: ignore[index, call-overload]

@@ -1,0 +1,173 @@
+"""Metrics that compare a chosen class with a label: for a sample, a token or a pixel."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtool.errors import QtoolError
+from qtool.evaluation.intervals import GroupedSums
+from qtool.evaluation.layout import Layout
+from qtool.evaluation.metrics.base import Change, SummedMetric, both, class_name, label_of, ratio
+from qtool.evaluation.results import MetricResult
+from qtool.evaluation.samples import Sample
+from qtool.signature import Array
+
+VOID_PIXEL = 255
+INTEGER_OUTPUT_CLASSES = 1024
+"""An output that holds the class itself does not say how many there are."""
+
+
+def classes_of(layout: Layout) -> int | None:
+    return layout.channels if layout.channels > 1 else None
+
+
+def labelled_rows(sample: Sample, layout: Layout) -> tuple[Array, Array, Array]:
+    """Both models' rows and their labels, without padding and ignored (negative) labels."""
+    reference, quantized = both(sample, layout.name)
+    labels, rows = label_of(sample), layout.all_rows(reference)
+    if layout.channels > 1 and labels.size == rows.size:
+        labels = labels.reshape(rows.shape).argmax(1)
+    if labels.dtype.kind in "US" or reference.dtype.kind in "OUS":
+        return *(layout.all_rows(o).astype(str) for o in (reference, quantized)), _text(labels)
+    other = layout.all_rows(quantized)
+    if labels.size != len(rows):
+        nearest = _nearest_pixels(sample, layout, reference, labels)
+        rows, other = rows[nearest], other[nearest]
+    labels = labels.ravel()
+    if labels.dtype.kind == "f" and not (labels == np.rint(labels)).all():
+        raise QtoolError(
+            f"Sample {sample.name} has a label that is not a whole number, so it names no class. "
+            "Name the task with --metric, such as mae."
+        )
+    labels = labels.astype(np.int64)
+    keep = labels >= 0
+    if (real := layout.real(reference, sample)) is not None:
+        keep &= real
+    classes = max(layout.channels, 2) if reference.dtype.kind == "f" else None
+    if len(labels) > 1 and not layout.tokens and (classes or 0) <= VOID_PIXEL:
+        keep &= labels != VOID_PIXEL
+    if classes and labels[keep].max(initial=0) >= classes:
+        raise QtoolError(
+            f"Sample {sample.name} has the label {labels[keep].max()}, but the output "
+            f"{layout.name!r} has {classes} classes, counted from 0. "
+            "Check the labels, or name the task with --metric."
+        )
+    return (rows, other, labels) if keep.all() else (rows[keep], other[keep], labels[keep])
+
+
+def _text(labels: Array) -> Array:
+    return labels.ravel().astype(str)
+
+
+def _nearest_pixels(sample: Sample, layout: Layout, output: Array, labels: Array) -> Array:
+    """For each pixel of a label map, the row of a smaller or larger output that covers it."""
+    sizes = [size for axis, size in enumerate(output.shape) if axis not in (0, layout.channel_axis)]
+    wanted = [size for size in labels.shape if size > 1]
+    if layout.tokens or len(sizes) < 2 or len(sizes) != len(wanted) or len(output) != 1:
+        raise QtoolError(
+            f"Sample {sample.name} has labels of shape {list(labels.shape)}, which do not fit the "
+            f"output {layout.name!r} of shape {list(output.shape[1:])}. "
+            "Check the labels, or choose the output with --metric-output."
+        )
+    grid = [
+        (2 * np.arange(to) + 1) * size // (2 * to) for size, to in zip(sizes, wanted, strict=True)
+    ]
+    return np.asarray(np.ravel_multi_index(np.ix_(*grid), sizes)).ravel()
+
+
+class Accuracy(SummedMetric):
+    """How often the label is among the k best classes, for each named k.
+
+    With no names it needs no labels, and only tells which samples changed their answer.
+    """
+
+    def __init__(self, layout: Layout, ks: dict[str, int], classes: Sequence[str] | None) -> None:
+        self.names, self._ks = tuple(ks), tuple(ks.values())
+        self.compares_answers = not layout.tokens
+        self._layout, self._classes = layout, classes
+        self.sums = GroupedSums(2, len(ks) + 1)
+
+    def add(self, sample: Sample) -> Change | None:
+        layout, labels = self._layout, None
+        if self.names:
+            reference, quantized, labels = labelled_rows(sample, layout)
+        else:
+            reference, quantized = (layout.rows(o, sample) for o in both(sample, layout.name))
+        before, after = layout.answers(reference), layout.answers(quantized)
+        if labels is not None:
+            hits = [self._hits(reference, before, labels), self._hits(quantized, after, labels)]
+            self.sums.add(sample.position, hits)
+        if len(before) != 1 or before[0] == after[0]:
+            return None
+        label = None if labels is None else labels[0]
+        return Change(
+            "broke" if before[0] == label else "fixed" if after[0] == label else "changed",
+            class_name(before[0], self._classes),
+            class_name(after[0], self._classes),
+            None if label is None else class_name(label, self._classes),
+        )
+
+    def results(self, level: float) -> dict[str, MetricResult]:
+        found: dict[str, MetricResult] = {}
+        classes = classes_of(self._layout) or 2
+        for index, (name, k) in enumerate(zip(self.names, self._ks, strict=True)):
+            chance = min(k / classes, 1) if self._layout.channel_axis else None
+            decisions = self.sums.total[0, -1]
+            found |= self.paired(name, ratio(index, -1), level, chance=chance, decisions=decisions)
+        return found
+
+    def _hits(self, rows: Array, answers: Array, labels: Array) -> list[int]:
+        hits = []
+        for k in self._ks:
+            right = answers == labels if k == 1 else (_places(rows, labels) < k) & (answers >= 0)
+            hits.append(int(right.sum()))
+        return [*hits, len(labels)]
+
+
+def _places(rows: Array, labels: Array) -> Array:
+    """How many classes come before the label. Of equal scores the first wins, as in argmax."""
+    score = rows[np.arange(len(rows)), labels][:, None]
+    earlier = np.arange(rows.shape[1]) < labels[:, None]
+    return np.asarray(((rows > score) | ((rows == score) & earlier)).sum(1))
+
+
+class Overlap(SummedMetric):
+    """`f1` and `miou`: means over the classes that occur in the labels or in the answers."""
+
+    def __init__(self, layout: Layout, name: str, classes: int, multi_label: bool = False) -> None:
+        self.names = (name,)
+        self._layout, self._classes, self._multi_label = layout, classes, multi_label
+        self.sums = GroupedSums(2, 3, classes)
+
+    def add(self, sample: Sample) -> None:
+        if self._multi_label:
+            truth = label_of(sample).reshape(-1, self._classes) > 0
+            outputs = (self._layout.all_rows(o) for o in both(sample, self._layout.name))
+            chosen = [rows > self._layout.threshold for rows in outputs]
+            counts = [[(c & truth).sum(0), c.sum(0), truth.sum(0)] for c in chosen]
+        else:
+            *models, labels = labelled_rows(sample, self._layout)
+            answers = [self._layout.answers(rows).astype(np.int64) for rows in models]
+            counts = [[self._count(x) for x in (a[a == labels], a, labels)] for a in answers]
+        self.sums.add(sample.position, counts)
+
+    def results(self, level: float) -> dict[str, MetricResult]:
+        decisions = self.sums.total[0, 2].sum()
+        return self.paired(self.names[0], self._value, level, decisions=decisions)
+
+    def _count(self, classes: Array) -> Array:
+        if classes.max(initial=0) >= self._classes:
+            raise QtoolError(
+                f"{self.names[0]} counts {self._classes} classes of the output "
+                f"{self._layout.name!r}, but met class {classes.max()}. "
+                "Point --metric-output at the scores."
+            )
+        return np.bincount(classes[classes >= 0], minlength=self._classes)
+
+    def _value(self, counts: Array) -> float:
+        if self.names == ("f1",) and self._classes == 2 and not self._multi_label:
+            counts = counts[:, 1:]  # the usual F1 of two classes is that of the positive one
+        right, chosen, labelled = counts[:, counts[1] + counts[2] > 0]
+        if self.names == ("f1",):
+            return float(np.sum(2 * right / (chosen + labelled)) / np.float64(len(right)))
+        return float(np.sum(right / (chosen + labelled - right)) / np.float64(len(right)))

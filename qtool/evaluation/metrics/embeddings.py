@@ -1,0 +1,151 @@
+"""Metrics of embedding models: cosine to float, Spearman on pairs, and neighbour recall."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from qtool.evaluation.intervals import GroupedSums
+from qtool.evaluation.layout import Layout
+from qtool.evaluation.metrics.base import Metric, SummedMetric, both, label_of, paired, ratio
+from qtool.evaluation.results import MetricResult
+from qtool.evaluation.samples import Sample
+from qtool.signature import Array
+
+NEIGHBOURS = 10
+MAX_NEIGHBOUR_SAMPLES = 1024
+_MAX_NEIGHBOUR_VALUES = 1 << 21
+_SPEARMAN_GROUPS = 64
+
+
+@dataclass(frozen=True)
+class Pooler:
+    layout: Layout
+    pooling: str
+
+    def __call__(self, sample: Sample) -> Array:
+        """[2, width]: the unit vectors of both models, or zeros for one that has no direction."""
+        vectors = np.stack([self._pooled(o, sample) for o in both(sample, self.layout.name)])
+        with np.errstate(all="ignore"):
+            units = vectors / np.sqrt(np.square(vectors).sum(1, keepdims=True))
+        return np.nan_to_num(units, posinf=0, neginf=0)
+
+    def _pooled(self, output: Array, sample: Sample) -> Array:
+        rows = self.layout.rows(output, sample).astype(np.float64)
+        if not len(rows):
+            return np.zeros(rows.shape[1])
+        if self.pooling in ("cls", "last"):
+            return np.asarray(rows[0 if self.pooling == "cls" else -1])
+        return np.asarray(rows.max(0) if self.pooling == "max" else rows.mean(0))
+
+
+class Cosine(SummedMetric):
+    names = ("embedding_cosine",)
+
+    def __init__(self, pooler: Pooler) -> None:
+        self._pooler = pooler
+        self.sums = GroupedSums(2, 2)
+
+    def add(self, sample: Sample) -> None:
+        reference, quantized = self._pooler(sample)
+        if reference.any():
+            self.sums.add(sample.position, [[1, 1], [min((reference * quantized).sum(), 1), 1]])
+
+    def results(self, level: float) -> dict[str, MetricResult]:
+        return self.paired(self.names[0], ratio(0, 1), level)
+
+
+class Spearman(Metric):
+    """Samples 2i and 2i + 1 are a pair, and both carry its score. Keeps 32 bytes a pair."""
+
+    names = ("spearman",)
+
+    def __init__(self, pooler: Pooler) -> None:
+        self._pooler = pooler
+        self._waiting: dict[int, tuple[float, Array]] = {}
+        self._pairs = array("d")
+        self._unpaired = False
+
+    def add(self, sample: Sample) -> None:
+        self._meet(sample.position // 2, float(label_of(sample).ravel()[0]), self._pooler(sample))
+
+    def merge(self, other: Self) -> None:
+        self._pairs.extend(other._pairs)
+        self._unpaired |= other._unpaired
+        for pair, (score, vectors) in other._waiting.items():
+            self._meet(pair, score, vectors)
+
+    def results(self, level: float) -> dict[str, MetricResult]:
+        pairs = np.array(self._pairs).reshape(-1, 4)
+        if self._unpaired or len(pairs) < 2:
+            return {}
+        groups = pairs[:, 0] % _SPEARMAN_GROUPS
+        left_out = (_correlations(pairs[groups != group, 1:]) for group in np.unique(groups))
+        differences = [reference - quantized for reference, quantized in left_out]
+        return paired("spearman", *_correlations(pairs[:, 1:]), differences, level, chance=0)
+
+    def _meet(self, pair: int, score: float, vectors: Array) -> None:
+        if pair not in self._waiting:
+            self._waiting[pair] = score, vectors
+            return
+        first_score, first = self._waiting.pop(pair)
+        self._unpaired |= first_score != score
+        self._pairs.extend((pair, score, *(first * vectors).sum(1)))
+
+
+def _correlations(columns: Array) -> tuple[float, float]:
+    """Of the second and the third column with the first."""
+    gold, *models = (_centred_ranks(column) for column in columns.T)
+    with np.errstate(all="ignore"):
+        reference, quantized = (
+            (gold * m).sum() / np.sqrt((gold**2).sum() * (m**2).sum()) for m in models
+        )
+    return float(reference), float(quantized)
+
+
+def _centred_ranks(values: Array) -> Array:
+    """Equal values share the mean of their ranks."""
+    ordered = np.sort(values)
+    below, through = ordered.searchsorted(values, "left"), ordered.searchsorted(values, "right")
+    return np.asarray((below + through - len(values)) / 2)
+
+
+class NeighbourRecall(Metric):
+    """The share of each sample's nearest neighbours under float that quantization keeps.
+
+    Only evenly spaced samples take part, so memory is bounded.
+    """
+
+    names = ("neighbour_recall",)
+
+    def __init__(self, pooler: Pooler, samples: int) -> None:
+        self._pooler = pooler
+        room = min(MAX_NEIGHBOUR_SAMPLES, max(_MAX_NEIGHBOUR_VALUES // pooler.layout.channels, 64))
+        self._stride = -(-samples // room)
+        self._kept: dict[int, Array] = {}
+
+    def add(self, sample: Sample) -> None:
+        if sample.position % self._stride == 0:
+            self._kept[sample.position] = self._pooler(sample).astype(np.float32)
+
+    def merge(self, other: Self) -> None:
+        self._kept |= other._kept
+
+    def results(self, level: float) -> dict[str, MetricResult]:
+        count = len(self._kept)
+        k = min(NEIGHBOURS, count // 4)
+        if not k or len({vectors.shape for vectors in self._kept.values()}) > 1:
+            return {}
+        models = np.stack([self._kept[position] for position in sorted(self._kept)], axis=1)
+        reference, quantized = (vectors @ vectors.T for vectors in models)
+        for similarities in (reference, quantized):
+            np.fill_diagonal(similarities, -np.inf)
+        found = np.argpartition(-quantized, k - 1, axis=1)[:, :k]
+        # A neighbour that ties with the k-th, such as a repeated sentence, is as good as it.
+        bar = np.partition(reference, -k, axis=1)[:, -k, None] - 1e-6
+        recalls = (np.take_along_axis(reference, found, axis=1) >= bar).mean(1)
+        differences = (recalls - recalls.sum()) / (count - 1)
+        return paired(
+            self.names[0], 1, recalls.mean(), differences.tolist(), level, decisions=count * k
+        )

@@ -1,0 +1,81 @@
+"""Perplexity and next-token accuracy of a causal language model."""
+
+import numpy as np
+
+from qtool.errors import QtoolError
+from qtool.evaluation.intervals import GroupedSums
+from qtool.evaluation.layout import Layout
+from qtool.evaluation.metrics.base import SummedMetric, both, ratio
+from qtool.evaluation.results import MetricResult
+from qtool.evaluation.samples import Sample
+from qtool.signature import Array
+
+_LOSS, _RIGHT, _TOKENS = range(3)
+_BLOCK = 1 << 17  # elements, so that a block of logits is exponentiated in the cache
+
+
+class NextToken(SummedMetric):
+    """Each position predicts the input's next token, unless the labels name other targets."""
+
+    names = ("perplexity", "token_accuracy")
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.sums = GroupedSums(2, 3)
+
+    def add(self, sample: Sample) -> None:
+        outputs = both(sample, self._layout.name)
+        targets = _targets(sample).ravel()
+        rows = np.flatnonzero(targets >= 0)
+        if targets.max(initial=0) >= self._layout.channels:
+            raise QtoolError(
+                f"Sample {sample.name} has the token {targets.max()}, but the output "
+                f"{self._layout.name!r} has {self._layout.channels} classes. "
+                "Perplexity needs a language model's logits and its own tokenizer."
+            )
+        sums = [self._sums(self._layout.all_rows(o), rows, targets[rows]) for o in outputs]
+        self.sums.add(sample.position, sums)
+
+    def results(self, level: float) -> dict[str, MetricResult]:
+        return self.paired(
+            "perplexity",
+            lambda sums: float(np.exp(sums[_LOSS] / sums[_TOKENS])),
+            level,
+            higher_is_better=False,
+            fraction=False,
+            chance=self._layout.channels,
+        ) | self.paired(
+            "token_accuracy", ratio(_RIGHT, _TOKENS), level, decisions=self.sums.total[0, _TOKENS]
+        )
+
+    def _sums(self, logits: Array, rows: Array, targets: Array) -> tuple[float, float, float]:
+        loss, right, step = 0.0, 0, max(_BLOCK // logits.shape[1], 1)
+        with np.errstate(all="ignore"):
+            for start in range(0, len(rows), step):
+                block = logits[rows[start : start + step]].astype(np.float32, copy=False)
+                if self._layout.probabilities:
+                    np.log(np.maximum(block, 1e-30), out=block)
+                each, wanted = np.arange(len(block)), targets[start : start + step]
+                best = block.argmax(1)
+                block -= block[each, best][:, None]
+                shifted = block[each, wanted]
+                losses = np.log(np.exp(block, out=block).sum(1)) - shifted
+                loss += float(losses.sum(dtype=np.float64))
+                right += int(np.sum((best == wanted) & ~np.isnan(losses)))
+        return loss, right, len(rows)
+
+
+def _targets(sample: Sample) -> Array:
+    """The token that each position should predict, or -1."""
+    ids, mask = sample.token_ids, sample.token_mask
+    assert ids is not None
+    assert mask is not None
+    tokens = np.where(mask, ids, -1)
+    if sample.label is not None and sample.label.size == ids.size:
+        labels = np.where(mask, sample.label.reshape(ids.shape), -1).astype(np.int64)
+        if not ((labels == ids) | (labels < 0)).all():
+            return labels
+        tokens = labels  # the inputs again, as Hugging Face writes them, with -100 to ignore
+    targets = np.full(ids.shape, -1)
+    targets[:, :-1] = np.where(mask[:, :-1], tokens[:, 1:], -1)
+    return targets

@@ -1,0 +1,185 @@
+"""What a comparison finds. Sections of the JSON report, whose schema shows these docstrings."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+SCHEMA_VERSION = 1
+MAX_SQNR_DB = 200.0
+
+Number = float  # the name `float` is also a field
+Interval = tuple[float, float]
+MeasuredOn = Literal["held_out", "calibration", "unmeasured"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        allow_inf_nan=False,
+        frozen=True,
+        use_attribute_docstrings=True,
+        json_schema_serialization_defaults_required=True,
+    )
+
+
+class MetricResult(Section):
+    """A task metric of both models. Accuracies are fractions of 1."""
+
+    float: Number
+    quantized: Number
+    drop: Number
+    """How much worse the quantized model is, on the metric's own scale; negative if better."""
+    drop_interval: Interval | None = None
+    """The paired confidence interval of the drop; null with too few samples."""
+    higher_is_better: bool = True
+    fraction: bool = True
+    """Whether the metric is a fraction of 1, so that a drop of 0.01 is one point."""
+    chance: Number | None = None
+    """What guessing would score, where that is known."""
+
+    @property
+    def scale(self) -> int:
+        """From the metric's own scale to that of `--max-drop`."""
+        return 100 if self.fraction else 1
+
+
+class OutputResult(Section):
+    """How close one output stays to float. Outputs that are not floats have only `agreement`."""
+
+    sqnr_db: float | None = None
+    """Signal power over error power, within -200 and 200 dB."""
+    sqnr_interval: Interval | None = None
+    worst_channel_sqnr_db: float | None = None
+    """Among the channels that are not always zero in the float model."""
+    worst_channel_interval: Interval | None = None
+    worst_channel: int | None = None
+    channel_axis: int | None = None
+    cosine: float | None = None
+    """The mean over the samples."""
+    agreement: float | None = None
+    agreement_interval: Interval | None = None
+    agreement_kind: Literal["top1", "threshold", "exact", "cosine", "detections"] | None = None
+    broken_samples: int = 0
+    """Samples where only the quantized model gave NaN or infinity, or it gave another shape."""
+
+
+class ChangedSample(Section):
+    position: int
+    name: str
+    sqnr_db: float | None = None
+    effect: Literal["broke", "fixed", "changed"] | None = None
+    """What happened to the answer; null if the sample is listed only for its low SQNR."""
+    label: str | None = None
+    float: str | None = None
+    quantized: str | None = None
+
+
+class Changes(Section):
+    """Samples whose answer changed."""
+
+    total: int | None = None
+    """Null when the task has no answer to compare."""
+    broke: int = 0
+    fixed: int = 0
+    listed: list[ChangedSample] = []
+    """The worst few."""
+
+
+class Scores(Section):
+    """What follows from the two models' outputs."""
+
+    task: str | None = None
+    task_output: str | None = None
+    """The output that the metrics read."""
+    primary_metric: str | None = None
+    """The metric that a bare `--max-drop` gates."""
+    confidence: float = 0.95
+    """The level of every interval."""
+    metrics: dict[str, MetricResult] = {}
+    outputs: dict[str, OutputResult] = {}
+    changes: Changes = Changes()
+
+
+class ModelInfo(Section):
+    path: str
+    sha256: str
+    """Of the model file followed by its external data files."""
+    size_bytes: int
+
+
+class Models(Section):
+    float: ModelInfo
+    quantized: ModelInfo
+
+    @property
+    def size_ratio(self) -> Number:
+        return self.quantized.size_bytes / self.float.size_bytes
+
+
+class DataInfo(Section):
+    measured_on: MeasuredOn
+    samples: int = 0
+    source: str | None = None
+    fingerprint: str | None = None
+    batch_size: int | None = None
+
+
+class EngineInfo(Section):
+    """What ran the quantized model."""
+
+    name: str
+    backend: str
+    isa: str
+    threads: int | None = None
+
+
+class Coverage(Section):
+    """Multiply-accumulates, summed over the calls that were counted."""
+
+    int8_mac_fraction: float
+    int8_macs: int
+    total_macs: int
+    source: Literal["engine", "plan"] = "engine"
+    """Counted while qtool's engine ran the file, or taken from the plan."""
+
+
+class Latency(Section):
+    """Medians for one call on the first sample, with the models taking turns."""
+
+    float_ms: float
+    quantized_ms: float
+    speedup: float
+    speedup_interval: Interval | None = None
+    float_runtime: str
+    rounds: int
+
+
+class Measurements(Scores):
+    models: Models
+    data: DataInfo
+    engine: EngineInfo
+    coverage: Coverage
+    latency: Latency | None = None
+    collapsed: bool = False
+    """The quantized model has lost most of its use, whatever the gates say."""
+    warnings: list[str] = []
+
+
+class GateResult(Section):
+    """One demand. `value`, `limit`, `margin` and `interval` are in `unit`."""
+
+    name: str
+    """The option, then any metric it names: `min-sqnr`, `max-drop top1`."""
+    subject: str
+    """What was measured, in words."""
+    passed: bool
+    value: float
+    bound: Literal["min", "max"]
+    limit: float
+    margin: float
+    """The room left before the gate fails; negative once it has."""
+    unit: Literal["points", "%", "dB", "x", "bytes", ""]
+    interval: Interval | None = None
+    decided: bool = True
+    """False when the limit lies inside the interval: there is too little data to be sure."""
+    samples_to_decide: int | None = None
+    """A rough count that would decide an undecided gate, if `value` stayed the same."""

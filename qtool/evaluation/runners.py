@@ -1,0 +1,148 @@
+"""The things that turn feeds into outputs: qtool's engine, ONNX Runtime or OpenVINO."""
+
+import platform
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qtool.errors import QtoolError, brief
+from qtool.evaluation.metadata import Codes, Interface, read_metadata
+from qtool.evaluation.options import EvalOptions
+from qtool.evaluation.results import Coverage, EngineInfo
+from qtool.graph.load import ModelFile
+from qtool.runtime import OrtSession
+from qtool.signature import Array, Feeds
+
+Runner = Callable[[Feeds], Mapping[str, Any]]
+
+DYNAMIC_OPS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
+
+
+@dataclass(frozen=True)
+class Engine:
+    run: Runner
+    """Takes and returns what the float model does, whatever the file's interface."""
+    info: EngineInfo
+    coverage: Callable[[], Coverage] | None = None
+
+
+def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
+    return _onnxruntime(file, options, "the float model")
+
+
+def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
+    if options.engine != "qtool":
+        run = (
+            openvino_runner(file, options)
+            if options.engine == "openvino"
+            else _onnxruntime(file, options, "the quantized model")
+        )
+        name, isa = options.engine, platform.machine().lower()
+        info = EngineInfo(name=name, backend=name, isa=isa, threads=options.threads)
+        return Engine(with_float_interface(run, file), info)
+
+    from qtool.engine.session import Session
+
+    session = Session(
+        file,
+        options.threads,
+        options.backend,
+        device=options.device,
+        op_libraries=options.op_libraries,
+    )
+
+    def coverage() -> Coverage:
+        counted = session.coverage()
+        return Coverage(
+            int8_mac_fraction=counted.int8_mac_fraction,
+            int8_macs=counted.int8_macs,
+            total_macs=counted.total_macs,
+        )
+
+    info = EngineInfo(
+        name="qtool", backend=session.backend, isa=session.isa, threads=options.threads
+    )
+    return Engine(with_float_interface(session.run, file), info, coverage)
+
+
+def with_float_interface(run: Runner, file: ModelFile) -> Runner:
+    interface = read_metadata(file, "qtool.interface", Interface)
+    if interface is None:
+        return run
+
+    def run_on_floats(feeds: Feeds) -> Mapping[str, Any]:
+        coded = {n: _encode(feeds[n], c) for n, c in interface.inputs.items() if n in feeds}
+        outputs = dict(run(feeds | coded))
+        for name in interface.outputs.keys() & outputs.keys():
+            codes = interface.outputs[name]
+            outputs[name] = (outputs[name].astype(np.float32) - codes.zero_point) * codes.scale
+        return outputs
+
+    return run_on_floats
+
+
+def check_pair(reference: ModelFile, quantized: ModelFile) -> None:
+    """Refuse two files that cannot be one model before and after quantization."""
+    if reference.is_quantized:
+        swapped = "The float model comes first." if not quantized.is_quantized else ""
+        raise QtoolError(
+            f"{reference.path} is already quantized. {swapped or 'Give the float original.'}"
+        )
+    interface = read_metadata(quantized, "qtool.interface", Interface) or Interface()
+    for kind, ours, theirs, coded in (
+        ("inputs", reference.inputs, quantized.inputs, interface.inputs),
+        ("outputs", reference.outputs, quantized.outputs, interface.outputs),
+    ):
+        types = {spec.name: spec.dtype for spec in theirs}
+        for spec in ours:
+            retyped = spec.name not in coded and _is_float(spec.dtype) != _is_float(
+                types.get(spec.name)
+            )
+            if types.keys() != {spec.name for spec in ours} or retyped:
+                raise QtoolError(
+                    f"The models have different {kind}: {'; '.join(map(str, ours))} in "
+                    f"{reference.path}, and {'; '.join(map(str, theirs))} in {quantized.path}. "
+                    "Compare a quantized model with the float model that it was made from."
+                )
+
+
+def openvino_runner(file: ModelFile, options: EvalOptions) -> Runner:
+    try:
+        import openvino
+    except ImportError:
+        raise QtoolError("--engine openvino needs OpenVINO: pip install openvino") from None
+    # Left alone, OpenVINO computes floats in bfloat16 on CPUs that have it.
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": options.threads or 0}
+    try:
+        model = openvino.Core().compile_model(str(file.path), "CPU", config)
+    except Exception as error:
+        raise QtoolError(f"OpenVINO cannot load {file.path}: {brief(error)}") from error
+    names = [spec.name for spec in file.outputs]
+
+    def run(feeds: Feeds) -> Mapping[str, Any]:
+        try:
+            return dict(zip(names, model(feeds).to_tuple(), strict=True))
+        except Exception as error:
+            raise QtoolError(f"OpenVINO cannot run {file.path}: {brief(error)}") from error
+
+    return run
+
+
+def _onnxruntime(file: ModelFile, options: EvalOptions, what: str) -> Runner:
+    return OrtSession(
+        file.path, what=what, threads=options.threads, op_libraries=options.op_libraries
+    ).run
+
+
+def _is_float(dtype: np.dtype[Any] | None) -> bool:
+    return dtype is not None and dtype.kind == "f"
+
+
+def _encode(values: Array, codes: Codes) -> Array:
+    if values.dtype.kind != "f":
+        return values
+    limits = np.iinfo(codes.dtype)
+    steps = np.rint(values.astype(np.float32) / np.float32(codes.scale)) + codes.zero_point
+    return np.asarray(np.clip(steps, limits.min, limits.max), codes.dtype)

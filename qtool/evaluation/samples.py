@@ -1,0 +1,109 @@
+"""One sample at a time, which is how every accumulator sees the data."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qtool.data.dataset import Batch, Dataset
+from qtool.signature import Array, Feeds
+
+Outputs = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Arrays keep their batch axis: of size 1, or as it was for a whole call."""
+
+    position: int
+    name: str
+    feeds: Feeds
+    label: Array | None
+    token_mask: Array | None
+    reference: Outputs
+    quantized: Outputs
+
+    @property
+    def token_ids(self) -> Array | None:
+        return token_ids(self.feeds)
+
+
+def token_ids(feeds: Feeds) -> Array | None:
+    """The first [samples, tokens] integer input that is not a mask, a type or a position."""
+    helpers = ("mask", "type", "position", "segment")
+    for name, feed in feeds.items():
+        if feed.ndim == 2 and feed.dtype.kind == "i" and not any(w in name for w in helpers):
+            return feed
+    return None
+
+
+def token_mask(batch: Batch) -> Array | None:
+    if batch.token_mask is not None:
+        return batch.token_mask
+    ids = token_ids(batch.feeds)
+    if ids is None:
+        return None
+    for name, feed in batch.feeds.items():
+        if "mask" in name and feed.ndim == 2 and feed.shape[1] >= ids.shape[1]:
+            # Beside a KV cache, the mask also covers the past tokens.
+            mask = feed[:, feed.shape[1] - ids.shape[1] :]
+            if np.isin(mask, (0, 1)).all():
+                return mask.astype(bool)
+    return np.ones(ids.shape, bool)
+
+
+def rows_fed(batch: Batch) -> int:
+    """The size of the batch axis, with the repeats that fill a fixed batch."""
+    return next((len(feed) for feed in batch.feeds.values() if feed.ndim), batch.count)
+
+
+def as_outputs(results: Mapping[str, Any]) -> Outputs:
+    return {name: _as_array(value) for name, value in results.items()}
+
+
+def split(
+    batch: Batch, positions: Iterator[int], reference: Outputs, quantized: Outputs
+) -> Iterator[Sample]:
+    """An output with no batch axis belongs to the batch's first sample."""
+    fed, mask = rows_fed(batch), token_mask(batch)
+
+    def share(arrays: Outputs, row: int) -> Outputs:
+        if batch.whole_call:
+            return arrays
+        batched = {name for name, array in arrays.items() if array.shape[:1] == (fed,)}
+        return {
+            name: array[row : row + 1] if name in batched else array
+            for name, array in arrays.items()
+            if row == 0 or name in batched
+        }
+
+    for row, name in enumerate(batch.names):
+        yield Sample(
+            position=next(positions),
+            name=name,
+            feeds=share(batch.feeds, row),
+            label=None if batch.labels is None else np.asarray(batch.labels[row]),
+            token_mask=mask if mask is None or batch.whole_call else mask[row : row + 1],
+            reference=share(reference, row),
+            quantized=share(quantized, row),
+        )
+
+
+def spread(dataset: Dataset, count: int) -> Dataset:
+    """About `count` evenly spaced samples, with sentence pairs kept together."""
+    if count >= len(dataset):
+        return dataset
+    # Pairs in an .npz do not announce themselves, so neighbours are always taken in twos.
+    step = max(dataset.group_size, 2 if count > 1 else 1)
+    firsts = np.linspace(0, len(dataset) // step, max(count // step, 1), endpoint=False)
+    return dataset.subset([int(first) * step + i for first in firsts for i in range(step)])
+
+
+def _as_array(value: Any) -> Array:
+    """ONNX Runtime returns a sequence as a list, of arrays or (from ZipMap) of dictionaries."""
+    if not isinstance(value, list):
+        return np.asarray(np.empty(0) if value is None else value)
+    if value and isinstance(value[0], dict):
+        return np.array([list(row.values()) for row in value])
+    return np.concatenate([np.ravel(part) for part in value]) if value else np.empty(0)

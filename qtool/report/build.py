@@ -1,0 +1,98 @@
+"""Measurements, gates and what is known of the quantization, put together as one report."""
+
+import dataclasses
+import logging
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from qtool import __version__
+from qtool.evaluation.gates import judge
+from qtool.evaluation.options import Gates
+from qtool.evaluation.results import Coverage, Measurements, Models
+from qtool.report.advice import advice
+from qtool.report.schema import LayerCost, PlannedLayer, Quantization, Report
+from qtool.report.wording import doubt
+
+_log = logging.getLogger("qtool")
+
+
+def build_report(
+    command: Literal["eval", "quantize"],
+    measured: Measurements,
+    gates: Gates,
+    *,
+    options: Sequence[Any] = (),
+    quantization: Quantization | None = None,
+    layers: list[LayerCost] | None = None,
+    next_steps: Sequence[str] = (),
+) -> Report:
+    """`options` are dataclasses to record. `next_steps` come before the general advice."""
+    results = judge(gates, measured)
+    doubts = [doubt(gate, measured) for gate in results if not gate.decided]
+    for warning in doubts:
+        _log.warning("%s", warning)
+    report = Report(
+        **dict(measured) | {"warnings": [*measured.warnings, *doubts]},
+        command=command,
+        passed=all(gate.passed for gate in results),
+        gates=results,
+        significant_only=gates.confidence is not None,
+        quantization=quantization,
+        layers=layers,
+        options={k: v for group in (*options, gates) for k, v in given_options(group).items()},
+        versions=_versions(measured.engine.name),
+    )
+    return report.model_copy(update={"next_steps": [*next_steps, *advice(report)]})
+
+
+def with_quantized_path(report: Report, path: os.PathLike[str]) -> Report:
+    """For a model that was measured under a scratch name."""
+    moved = report.models.quantized.model_copy(update={"path": os.fspath(path)})
+    return report.model_copy(update={"models": Models(float=report.models.float, quantized=moved)})
+
+
+def planned_coverage(layers: Sequence[PlannedLayer]) -> Coverage:
+    total = sum(layer.macs or 0 for layer in layers)
+    int8 = sum(layer.macs or 0 for layer in layers if layer.treatment in ("static", "dynamic"))
+    return Coverage(
+        int8_mac_fraction=int8 / max(total, 1), int8_macs=int8, total_macs=total, source="plan"
+    )
+
+
+def given_options(group: Any) -> dict[str, JsonValue]:
+    """The fields of a dataclass of options that differ from their defaults."""
+    fields = [field for field in dataclasses.fields(group) if field.init]
+    values = {f.name: (_plain(getattr(group, f.name)), _plain(f.default)) for f in fields}
+    return {name: value for name, (value, default) in values.items() if value not in (default, [])}
+
+
+def _plain(value: Any) -> JsonValue:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return [_plain(item) for item in value]
+    return str(getattr(value, "__qualname__", value))
+
+
+def _versions(engine: str) -> dict[str, str]:
+    import numpy
+    import onnx
+    import onnxruntime
+
+    libraries = {module.__name__: module.__version__ for module in (numpy, onnx, onnxruntime)}
+    if engine == "openvino":
+        libraries[engine] = metadata.version(engine)
+    system = f"{platform.system()} {platform.machine()}"
+    return {
+        "qtool": __version__,
+        **libraries,
+        "python": platform.python_version(),
+        "system": system,
+    }

@@ -1,0 +1,103 @@
+"""The report. Its JSON schema, docs/report.schema.json, is generated from these classes."""
+
+# ruff: noqa: RUF012 (pydantic copies defaults)
+
+from typing import Literal
+
+from pydantic import JsonValue
+
+from qtool.evaluation.metadata import Interface
+from qtool.evaluation.results import SCHEMA_VERSION, GateResult, Measurements, Section
+
+Treatment = Literal["static", "dynamic", "weight_only", "float"]
+
+
+class PlannedLayer(Section):
+    name: str
+    op_type: str
+    treatment: Treatment
+    reason: str = ""
+    macs: int | None = None
+    """Multiply-accumulates for one sample."""
+    weights: int | None = None
+    local_sqnr_db: float | None = None
+    """Of this layer's output, given float inputs."""
+
+
+class TensorRange(Section):
+    """What calibration saw of an activation, and the part of it that 8 bits cover."""
+
+    tensor: str
+    min: float
+    max: float
+    clip_low: float
+    clip_high: float
+    histogram: list[int] = []
+    """Counts in equal bins from `min` to `max`."""
+
+
+class CalibrationInfo(Section):
+    samples: int
+    sha256: str | None = None
+
+
+class MovedLayer(Section):
+    name: str
+    before: Treatment
+    after: Treatment
+
+
+class Budget(Section):
+    """The search for the fewest changes that meet `--max-drop` or `--min-sqnr`."""
+
+    target: str
+    met: bool
+    moved: list[MovedLayer] = []
+    samples_searched: int
+    samples_reported: int
+
+
+class Quantization(Section):
+    """How the model was made. `eval` knows only what the file's metadata holds."""
+
+    options: dict[str, JsonValue] = {}
+    calibration: CalibrationInfo | None = None
+    layers: list[PlannedLayer] = []
+    ranges: list[TensorRange] = []
+    interface: Interface | None = None
+    budget: Budget | None = None
+
+
+class LayerCost(Section):
+    name: str
+    op_type: str
+    treatment: Treatment
+    output_sqnr_db: float
+    """Of the model's output, with only this layer quantized."""
+    local_sqnr_db: float | None = None
+    """Of this layer's output, given float inputs."""
+    accumulated_sqnr_db: float | None = None
+    """Of this layer's output, with every layer before it quantized too."""
+    clipping_rate: float | None = None
+    weight_sqnr_db: float | None = None
+    activation_sqnr_db: float | None = None
+    blame: Literal["weights", "activations"] | None = None
+
+
+class Report(Measurements):
+    """A quantized model against its float original. Fields may be added within a schema version."""
+
+    schema_version: int = SCHEMA_VERSION
+    command: Literal["eval", "quantize"]
+    passed: bool
+    """Whether every gate holds; true when there are none."""
+    gates: list[GateResult] = []
+    significant_only: bool = False
+    """Whether `--confidence` was given, so that a gate fails only if its whole interval does."""
+    quantization: Quantization | None = None
+    layers: list[LayerCost] | None = None
+    """From `eval --layers`, the costliest first."""
+    next_steps: list[str] = []
+    options: dict[str, JsonValue] = {}
+    """The data, metric and gate options that differ from their defaults."""
+    versions: dict[str, str] = {}

@@ -1,0 +1,268 @@
+"""A report as tables of plain text, which each format escapes and draws in its own way."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from qtool.evaluation.results import GateResult, OutputResult
+from qtool.report import wording
+from qtool.report.schema import PlannedLayer, Report
+from qtool.report.wording import Tone, percent, plural, quantity, span
+
+_EFFECT_TONES: dict[str | None, Tone] = {"broke": "bad", "fixed": "good"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    """A name that starts with > heads a column of numbers."""
+    rows: Sequence[Sequence[str]]
+    tones: dict[tuple[int, int], Tone] = field(default_factory=dict)
+    """By row and column."""
+    note: str = ""
+
+    @property
+    def headings(self) -> list[tuple[str, bool]]:
+        """Each column's name, and whether it holds numbers."""
+        return [(name.removeprefix(">"), name.startswith(">")) for name in self.columns]
+
+    def first(self, count: int) -> "Table":
+        if len(self.rows) <= count:
+            return self
+        note = f"{self.note} The JSON report lists {len(self.rows) - count:,} more.".strip()
+        return Table(self.title, self.columns, self.rows[:count], self.tones, note)
+
+
+def gates(report: Report) -> Table:
+    rows = [
+        (
+            _outcome(g)[0],
+            g.name,
+            g.subject,
+            wording.gate_value(g),
+            wording.gate_limit(g),
+            span(g.interval, g.unit),
+        )
+        for g in report.gates
+    ]
+    columns = (
+        "Result",
+        "Gate",
+        "Measures",
+        ">Value",
+        ">Limit",
+        f">{wording.level(report)} interval",
+    )
+    tones = {(row, 0): _outcome(gate)[1] for row, gate in enumerate(report.gates)}
+    note = "A gate fails only if its whole interval is past the limit." * report.significant_only
+    return Table("Gates", columns, rows, tones, note)
+
+
+def metrics(report: Report) -> Table:
+    rows = []
+    for name, metric in report.metrics.items():
+        unit, step = ("%", "points") if metric.fraction else ("", "")
+        scale = metric.scale * (-1 if metric.higher_is_better else 1)
+        ends = sorted(scale * end for end in metric.drop_interval or ())
+        rows.append((
+            name,
+            quantity(metric.float * metric.scale, unit),
+            quantity(metric.quantized * metric.scale, unit),
+            "+" * (scale * metric.drop > 0) + quantity(scale * metric.drop, step),
+            span((ends[0], ends[1]) if ends else None, step),
+        ))  # fmt: skip
+    models, latency = report.models, report.latency
+    sizes = (wording.size(model.size_bytes) for model in (models.float, models.quantized))
+    rows.append(("size", *sizes, f"{models.size_ratio:.2f} of float", ""))
+    note = ""
+    if latency:
+        times = (quantity(ms, "ms") for ms in (latency.float_ms, latency.quantized_ms))
+        rows.append(("latency", *times, f"{quantity(latency.speedup, 'x')} the speed", ""))
+        note = (
+            f"Latency is for one call, against float in {wording.runtime(latency.float_runtime)}."
+        )
+    rows.append(("int8 share", "", percent(report.coverage.int8_mac_fraction), "", ""))
+    planned = ", as planned" * (report.coverage.source == "plan")
+    note = f"{note} The int8 share is of multiply-accumulates{planned}.".strip()
+    columns = ["", ">Float", ">Int8", ">Change", f">{wording.level(report)} interval"]
+    width = 5 if report.metrics else 4
+    return Table("Float against int8", columns[:width], [row[:width] for row in rows], note=note)
+
+
+def outputs(report: Report) -> Table:
+    ranked = sorted(
+        report.outputs.items(),
+        key=lambda item: (item[0] != report.task_output, item[1].sqnr_db or 0),
+    )
+    rows = [
+        (
+            name,
+            quantity(o.sqnr_db, "dB"),
+            _channel(o),
+            "-" if o.cosine is None else f"{o.cosine:.5f}",
+            _agreement(o),
+        )
+        for name, o in ranked
+    ]
+    return Table("Outputs", ("Output", ">SQNR", ">Worst channel", ">Cosine", ">Agreement"), rows)
+
+
+def layer_costs(report: Report) -> Table:
+    rows = [
+        (
+            layer.name,
+            layer.op_type,
+            *(
+                quantity(db, "dB")
+                for db in (layer.output_sqnr_db, layer.local_sqnr_db, layer.accumulated_sqnr_db)
+            ),
+            percent(layer.clipping_rate),
+            layer.blame or "-",
+        )
+        for layer in report.layers or ()
+    ]
+    columns = ("Layer", "Operator", ">At output", ">Local", ">Accumulated", ">Clipped", "Blame")
+    note = "At output: the model's SQNR with only this layer quantized. Lower costs more."
+    return Table("Costliest layers", columns, rows, note=note)
+
+
+def left_in_float(report: Report) -> Table:
+    """One row for each reason, the most work first."""
+    layers = report.quantization.layers if report.quantization else []
+    groups: dict[tuple[str, str], list[PlannedLayer]] = {}
+    for layer in sorted(layers, key=lambda layer: -(layer.macs or 0)):
+        if layer.treatment in ("float", "weight_only"):
+            groups.setdefault((layer.treatment, layer.reason), []).append(layer)
+    total = sum(layer.macs or 0 for layer in layers)
+    rows = [
+        (
+            _some([layer.name for layer in group]),
+            _some(list(dict.fromkeys(layer.op_type for layer in group))),
+            treatment_name(treatment),
+            reason,
+            percent(sum(layer.macs or 0 for layer in group) / max(total, 1)),
+        )[: 5 if total else 4]
+        for (treatment, reason), group in groups.items()
+    ]
+    columns = ("Layers", "Operator", "Treatment", "Reason", ">Of the work")[: 5 if total else 4]
+    return Table("What stayed float", columns, rows)
+
+
+def moved_layers(report: Report) -> Table:
+    budget = report.quantization.budget if report.quantization else None
+    moved = budget.moved if budget else []
+    rows = [(m.name, treatment_name(m.before), treatment_name(m.after)) for m in moved]
+    return Table("Moved to meet the budget", ("Layer", "From", "To"), rows)
+
+
+def interface(report: Report) -> Table:
+    coded = report.quantization.interface if report.quantization else None
+    sides = {"input": coded.inputs, "output": coded.outputs} if coded else {}
+    rows = [
+        (name, side, codes.dtype, f"{codes.scale:.9g}", str(codes.zero_point))
+        for side, tensors in sides.items()
+        for name, codes in tensors.items()
+    ]
+    columns = ("Tensor", "Role", "Type", ">Scale", ">Zero point")
+    return Table("Quantized interface", columns, rows, note="value = (code - zero point) * scale")
+
+
+def changed_samples(report: Report) -> Table:
+    changes = report.changes
+    if changes.total is None:
+        rows = [(sample.name, quantity(sample.sqnr_db, "dB")) for sample in changes.listed[:10]]
+        return Table("Samples furthest from float", ("Sample", ">SQNR"), rows)
+    labelled = any(sample.label is not None for sample in changes.listed)
+    answers = [
+        (
+            sample.name,
+            *([sample.effect or "", sample.label or ""] if labelled else []),
+            sample.float or "",
+            sample.quantized or "",
+            quantity(sample.sqnr_db, "dB"),
+        )
+        for sample in changes.listed
+    ]
+    columns = ("Sample", *(["Effect", "Label"] if labelled else []), "Float", "Int8", ">SQNR")
+    tones = {(row, 1): _EFFECT_TONES.get(s.effect, "plain") for row, s in enumerate(changes.listed)}
+    shown = f" The worst {len(answers)} are listed." * (changes.total > len(answers))
+    return Table("Samples that changed", columns, answers, tones, changes_sentence(report) + shown)
+
+
+def changes_sentence(report: Report) -> str:
+    changes = report.changes
+    if changes.total is None:
+        return ""
+    effects = f": {changes.broke} became wrong, {changes.fixed} became right"
+    return (
+        f"{changes.total:,} of {plural(report.data.samples, 'answer')} changed"
+        f"{effects if changes.broke or changes.fixed else ''}."
+    )
+
+
+def plan_sentences(report: Report) -> list[str]:
+    made, found = report.quantization, []
+    if made and made.layers:
+        counts = Counter(layer.treatment for layer in made.layers).most_common()
+        found.append(f"Layers: {', '.join(f'{n} {treatment_name(t)}' for t, n in counts)}.")
+    if made and (budget := made.budget):
+        found.append(
+            f"The budget ({budget.target}) was {'met' if budget.met else 'not met'} with "
+            f"{plural(len(budget.moved), 'layer')} moved; the search used "
+            f"{plural(budget.samples_searched, 'sample')} and the report "
+            f"{budget.samples_reported:,}."
+        )
+    return found
+
+
+def provenance(report: Report) -> Table:
+    made, data = report.quantization, report.data
+    rows = [
+        (f"{role} model", f"{model.path}  sha256:{model.sha256}")
+        for role, model in (("Float", report.models.float), ("Quantized", report.models.quantized))
+    ]
+    if data.fingerprint:
+        rows.append(("Data", f"{data.source or 'arrays'}  fingerprint:{data.fingerprint}"))
+    if made and (calibration := made.calibration):
+        digest = f"  sha256:{calibration.sha256}" if calibration.sha256 else ""
+        rows.append(("Calibration", plural(calibration.samples, "sample") + digest))
+    for title, options in (
+        ("Quantization", made.options if made else {}),
+        ("Options", report.options),
+    ):
+        if options:
+            rows.append((title, ", ".join(f"{name}={value}" for name, value in options.items())))
+    batch = f", batch size {data.batch_size}" if data.batch_size else ""
+    rows.append(("Engine", wording.engine(report) + batch))
+    rows.append(("Versions", ", ".join(f"{name} {v}" for name, v in report.versions.items())))
+    return Table("To reproduce this run", ("", ""), rows)
+
+
+def treatment_name(treatment: str) -> str:
+    names = {"static": "static int8", "dynamic": "dynamic int8", "weight_only": "int8 weights only"}
+    return names.get(treatment, treatment)
+
+
+def _outcome(gate: GateResult) -> tuple[str, Tone]:
+    if not gate.passed:
+        return "FAIL" if gate.decided else "FAIL?", "bad"
+    return ("pass", "good") if gate.decided else ("pass?", "doubt")
+
+
+def _channel(output: OutputResult) -> str:
+    index = "" if output.worst_channel is None else f" (#{output.worst_channel})"
+    return quantity(output.worst_channel_sqnr_db, "dB") + index
+
+
+def _agreement(output: OutputResult) -> str:
+    return (
+        "-"
+        if output.agreement is None
+        else f"{percent(output.agreement)} ({output.agreement_kind})"
+    )
+
+
+def _some(names: list[str], shown: int = 3) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more

@@ -1,0 +1,169 @@
+"""The sentences and numbers that every format of the report shares."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from qtool.evaluation.results import GateResult, Interval, Measurements
+from qtool.report.schema import Report
+
+Tone = Literal["good", "bad", "doubt", "plain"]
+
+# Control codes, the marks that reorder a line, and what XML and UTF-8 cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    word: str
+    tone: Tone
+    reason: str
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def verdict(report: Report) -> Verdict:
+    gates = report.gates
+    failed = [gate for gate in gates if not gate.passed]
+    if failed:
+        count = f"{len(failed)} of {len(gates)} gates failed. " if len(gates) > 1 else ""
+        return Verdict("FAILED", "bad", count + " ".join(map(gate_sentence, failed)))
+    held = "The gate holds" if len(gates) == 1 else f"All {len(gates)} gates hold"
+    if report.collapsed:
+        start = f"{held}, yet" if gates else "No gate was set, but"
+        return Verdict(
+            "COLLAPSED", "bad", f"{start} the quantized model is far from the float one."
+        )
+    unmeasured = report.data.measured_on == "unmeasured"
+    if not gates and unmeasured:
+        return Verdict("UNMEASURED", "doubt", "There was no data, so accuracy is unknown.")
+    if not gates:
+        return Verdict("MEASURED", "plain", f"{_headline(report)} No gate was set.")
+    if unmeasured:
+        return Verdict("PASSED", "doubt", f"{held}, but accuracy is unmeasured.")
+    if unsure := [gate.name for gate in gates if not gate.decided]:
+        return Verdict(
+            "PASSED", "doubt", f"{held}, but more data could overturn {', '.join(unsure)}."
+        )
+    return Verdict("PASSED", "good", f"{held}.")
+
+
+def basis(report: Measurements) -> str:
+    """What accuracy was measured on."""
+    data = report.data
+    if data.measured_on == "unmeasured":
+        return "Accuracy was not measured."
+    kind = "held-out" if data.measured_on == "held_out" else "calibration"
+    source = f" of {data.source}" if data.source else ""
+    return f"Measured on {plural(data.samples, f'{kind} sample')}{source}, with {engine(report)}."
+
+
+def engine(report: Measurements) -> str:
+    info = report.engine
+    if info.name != "qtool":
+        return runtime(info.name)
+    return f"qtool's {info.backend} backend ({info.isa})"
+
+
+def runtime(name: str) -> str:
+    return {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}.get(name, name)
+
+
+def gate_sentence(gate: GateResult) -> str:
+    subject = gate.subject[0].upper() + gate.subject[1:] if " " not in gate.name else gate.subject
+    return f"{subject} is {gate_value(gate)}; the limit is {gate_limit(gate)}."
+
+
+def gate_value(gate: GateResult) -> str:
+    """With enough digits that a near miss does not read as a tie."""
+    digits = 0
+    while digits < 6 and gate.value != gate.limit:
+        if quantity(gate.value, gate.unit, digits) != quantity(gate.limit, gate.unit, digits):
+            break
+        digits += 1
+    return quantity(gate.value, gate.unit, digits if digits < 6 else 0)
+
+
+def gate_limit(gate: GateResult) -> str:
+    amount = (
+        size(gate.limit) if gate.unit == "bytes" else _with_unit(f"{gate.limit:.10g}", gate.unit)
+    )
+    return f"{'at least' if gate.bound == 'min' else 'at most'} {amount}"
+
+
+def doubt(gate: GateResult, measured: Measurements) -> str:
+    if gate.name == "min-speedup":
+        start = "Timings vary too much to decide min-speedup"
+    else:
+        samples = plural(measured.data.samples, "sample")
+        start = f"The data ({samples}) is too small to decide {gate.name}"
+    if gate.interval is None:
+        return f"{start}."
+    more = f" About {gate.samples_to_decide:,} samples would." if gate.samples_to_decide else ""
+    return (
+        f"{start}: the {level(measured)} interval, {span(gate.interval, gate.unit)}, "
+        f"includes the limit.{more}"
+    )
+
+
+def level(measured: Measurements) -> str:
+    return f"{100 * measured.confidence:g}%"
+
+
+def quantity(value: float | None, unit: str, more_digits: int = 0) -> str:
+    if value is None:
+        return "-"
+    if unit == "bytes":
+        return size(value) if not more_digits else f"{value:,.0f} B"
+    return _with_unit(_digits(value, unit, more_digits), unit)
+
+
+def span(bounds: Interval | None, unit: str) -> str:
+    return "-" if bounds is None else f"{_digits(bounds[0], unit)} to {quantity(bounds[1], unit)}"
+
+
+def percent(fraction: float | None) -> str:
+    return quantity(None if fraction is None else 100 * fraction, "%")
+
+
+def size(count: float) -> str:
+    for unit, step in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= step:
+            return f"{count / step:.{2 if count < 10 * step else 1}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _digits(value: float, unit: str, more: int = 0) -> str:
+    if unit in ("", "ms") or abs(value) >= 1e6:
+        return f"{value:z.{(3 if unit == 'ms' and value < 999 else 4) + more}g}"
+    return f"{value:z.{(1 if unit == 'dB' else 2) + more}f}"
+
+
+def _with_unit(digits: str, unit: str) -> str:
+    if unit == "points" and digits == "1":
+        return "1 point"
+    return digits + unit if unit in ("", "%", "x") else f"{digits} {unit}"
+
+
+def _headline(report: Report) -> str:
+    if metric := report.metrics.get(report.primary_metric or ""):
+        unit = "%" if metric.fraction else ""
+        before, after = (quantity(x * metric.scale, unit) for x in (metric.float, metric.quantized))
+        return f"{report.primary_metric} goes from {before} to {after}."
+    sqnrs = [o.sqnr_db for o in report.outputs.values() if o.sqnr_db is not None]
+    if sqnrs:
+        return f"Output SQNR is {quantity(min(sqnrs), 'dB')}."
+    agreements = [o.agreement for o in report.outputs.values() if o.agreement is not None]
+    return f"Agreement is {percent(min(agreements))}." if agreements else "The outputs are empty."
+
+
+def code_spans(text: str) -> list[tuple[str, bool]]:
+    """The parts of a next step, and whether each is a command or an option."""
+    parts = re.split(r"`((?:qtool |--)[^`]*)`", text)
+    return [(part, index % 2 == 1) for index, part in enumerate(parts)]
