@@ -9,6 +9,7 @@ MAX_SQNR_DB = 200.0
 
 Number = float  # the name `float` is also a field
 Interval = tuple[float, float]
+Treatment = Literal["static", "dynamic", "weight_only", "float"]
 MeasuredOn = Literal["held_out", "calibration", "unmeasured"]
 
 
@@ -183,3 +184,19 @@ class GateResult(Section):
     """False when the limit lies inside the interval: there is too little data to be sure."""
     samples_to_decide: int | None = None
     """A rough count that would decide an undecided gate, if `value` stayed the same."""
+
+
+class LayerCost(Section):
+    name: str
+    op_type: str
+    treatment: Treatment
+    output_sqnr_db: float
+    """Of the model's output, with only this layer quantized."""
+    local_sqnr_db: float | None = None
+    """Of this layer's output, given float inputs."""
+    accumulated_sqnr_db: float | None = None
+    """Of this layer's output, with every layer before it quantized too."""
+    clipping_rate: float | None = None
+    weight_sqnr_db: float | None = None
+    activation_sqnr_db: float | None = None
+    blame: Literal["weights", "activations"] | None = None

@@ -13,9 +13,9 @@ from pydantic import JsonValue
 from qtool import __version__
 from qtool.evaluation.gates import judge
 from qtool.evaluation.options import Gates
-from qtool.evaluation.results import Coverage, Measurements, Models
+from qtool.evaluation.results import Coverage, LayerCost, Measurements, Models
 from qtool.report.advice import advice
-from qtool.report.schema import LayerCost, PlannedLayer, Quantization, Report
+from qtool.report.schema import PlannedLayer, Quantization, Report
 from qtool.report.wording import doubt
 
 _log = logging.getLogger("qtool")

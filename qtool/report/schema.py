@@ -7,9 +7,14 @@ from typing import Literal
 from pydantic import JsonValue
 
 from qtool.evaluation.metadata import Interface
-from qtool.evaluation.results import SCHEMA_VERSION, GateResult, Measurements, Section
-
-Treatment = Literal["static", "dynamic", "weight_only", "float"]
+from qtool.evaluation.results import (
+    SCHEMA_VERSION,
+    GateResult,
+    LayerCost,
+    Measurements,
+    Section,
+    Treatment,
+)
 
 
 class PlannedLayer(Section):
@@ -66,22 +71,6 @@ class Quantization(Section):
     ranges: list[TensorRange] = []
     interface: Interface | None = None
     budget: Budget | None = None
-
-
-class LayerCost(Section):
-    name: str
-    op_type: str
-    treatment: Treatment
-    output_sqnr_db: float
-    """Of the model's output, with only this layer quantized."""
-    local_sqnr_db: float | None = None
-    """Of this layer's output, given float inputs."""
-    accumulated_sqnr_db: float | None = None
-    """Of this layer's output, with every layer before it quantized too."""
-    clipping_rate: float | None = None
-    weight_sqnr_db: float | None = None
-    activation_sqnr_db: float | None = None
-    blame: Literal["weights", "activations"] | None = None
 
 
 class Report(Measurements):
