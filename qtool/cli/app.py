@@ -1,6 +1,5 @@
 """The `qtool` group: it finds the commands and turns failures into exit statuses."""
 
-import copy
 import os
 import sys
 import traceback
@@ -14,8 +13,9 @@ import click
 
 from qtool import __version__
 from qtool.cli import console
-from qtool.cli.options import examples, quiet_option
-from qtool.errors import QtoolError, brief
+from qtool.cli.command import Command
+from qtool.cli.options import examples
+from qtool.errors import QtoolError, brief, suggestion
 
 COMMANDS = ("quantize", "eval", "calibrate", "merge", "run", "inspect", "bench", "info")
 
@@ -31,16 +31,15 @@ class _Commands(click.Group):
         return [name for name in COMMANDS if find_spec(f"qtool.cli.{name}")]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in COMMANDS and cmd_name not in self.commands:
-            with suppress(ModuleNotFoundError):
-                self.add_command(import_module(f"qtool.cli.{cmd_name}").command, cmd_name)
+        if cmd_name not in self.commands and cmd_name in self.list_commands(ctx):
+            self.add_command(Command(cmd_name, import_module(f"qtool.cli.{cmd_name}").command))
         return self.commands.get(cmd_name)
 
-    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
-        cmd = copy.copy(cmd)
-        cmd.name = name or cmd.name
-        cmd.params = [*cmd.params, quiet_option()]
-        super().add_command(cmd)
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        names = self.list_commands(ctx)
+        if args[0] not in names and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}.{suggestion(args[0], names)}")
+        return super().resolve_command(ctx, args)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _exit_statuses():
@@ -77,8 +76,8 @@ def _exit_statuses() -> Iterator[None]:
     except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
         raise
     except click.UsageError as error:
-        error.message = console.printable(error.message)
-        raise
+        command = error.ctx.command_path if error.ctx else "qtool"
+        _stop(BAD_INPUT, f"Error: {error.format_message()}\nSee `{command} --help`.")
     except (KeyboardInterrupt, click.Abort):
         _stop(INTERRUPTED, "Interrupted.")
     except (QtoolError, click.ClickException) as error:

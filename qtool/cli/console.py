@@ -24,10 +24,6 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 _log = logging.getLogger("qtool")
 
 
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
 class _TextConsole(Console):
     """Prints strings as they are: no name in a user's file can act as markup or a control code."""
 
@@ -40,7 +36,8 @@ class _TextConsole(Console):
         self, renderable: RenderableType, options: ConsoleOptions | None = None
     ) -> Iterable[Segment]:
         for segment in super().render(renderable, options):
-            yield segment if segment.control else segment._replace(text=printable(segment.text))
+            text = segment.text if segment.control else _UNPRINTABLE.sub("", segment.text)
+            yield segment._replace(text=text)
 
     def on_broken_pipe(self) -> None:
         """Rich would exit with 1, the status of a failed gate."""

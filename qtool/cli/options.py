@@ -8,8 +8,6 @@ from typing import Any
 
 import click
 
-from qtool.cli import console
-
 Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
 
@@ -28,11 +26,15 @@ def examples(*commands: str) -> str:
 def grouped(name: str, kind: type[Any], *options: Decorator) -> Decorator:
     """Hand these options to a command as one dataclass, whose fields have their names."""
     fields = [field.name for field in dataclasses.fields(kind)]
+    has_default = {f.name for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING}
 
     def decorate(command: Callback) -> Callback:
         @functools.wraps(command)
         def gathered(*args: Any, **values: Any) -> Any:
-            group = kind(**{field: values.pop(field) for field in fields if field in values})
+            given = {field: values.pop(field) for field in fields if field in values}
+            # An option that was left out keeps the field's own default.
+            kept = {f: v for f, v in given.items() if v is not None or f not in has_default}
+            group = kind(**kept)
             return command(*args, **values, **{name: group})
 
         decorated: Callback = gathered
@@ -43,18 +45,16 @@ def grouped(name: str, kind: type[Any], *options: Decorator) -> Decorator:
     return decorate
 
 
-def quiet_option() -> click.Option:
-    def apply(ctx: click.Context, param: click.Parameter, quiet: bool) -> None:
-        if quiet and not ctx.resilient_parsing:
-            console.be_quiet()
+class SectionOption(click.Option):
+    """An option that `--help` lists under a heading of its own."""
 
-    return click.Option(
-        ["-q", "--quiet"],
-        is_flag=True,
-        expose_value=False,
-        callback=apply,
-        help="Print no progress: only results, warnings and errors.",
-    )
+    def __init__(self, *args: Any, section: str, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.section = section
+
+
+def section_of(option: click.Option) -> str:
+    return option.section if isinstance(option, SectionOption) else "Options"
 
 
 threads_option = click.option(

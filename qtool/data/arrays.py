@@ -8,6 +8,7 @@ import numpy as np
 from qtool.data import conform, limits
 from qtool.data.dataset import Batch
 from qtool.data.npy import StoredArray
+from qtool.data.request import Request
 from qtool.data.stream import Reader
 from qtool.errors import QtoolError
 from qtool.signature import Array, TensorSpec
@@ -16,15 +17,8 @@ Column = Array | StoredArray
 
 
 class ArrayReader(Reader):
-    def __init__(
-        self,
-        arrays: Mapping[str, Column] | Column,
-        inputs: Sequence[TensorSpec],
-        where: str,
-        *,
-        with_labels: bool,
-    ) -> None:
-        arrays = arrays if isinstance(arrays, Mapping) else {"arr_0": arrays}
+    def __init__(self, arrays: Mapping[str, Column], request: Request, where: str) -> None:
+        inputs = request.inputs
         self.where = where
         self._columns = {
             n: arrays[key] for n, key in conform.keys_for(inputs, arrays, where).items()
@@ -32,7 +26,8 @@ class ArrayReader(Reader):
         for spec in inputs:
             conform.check_type(spec, self._columns[spec.name].dtype, where)
             conform.check_samples_shape(spec, self._columns[spec.name].shape, where)
-        self._labels = arrays.get("labels") if with_labels else None
+        self._labels = arrays.get("labels") if request.with_labels else None
+        self.is_labelled = self._labels is not None
         self.count = self._count()
         self.files = tuple({a.path for a in arrays.values() if isinstance(a, StoredArray)})
         self.group_size = 2 if _scores_pairs(arrays.get("labels"), self.count) else 1
@@ -61,6 +56,12 @@ class ArrayReader(Reader):
         if (count := max(counts.values())) > limits.MAX_SAMPLES:
             raise QtoolError(f"{self.where} has over {limits.MAX_SAMPLES:,} samples. Split it.")
         return count
+
+
+def is_one_sample(arrays: Mapping[str, Column], inputs: Sequence[TensorSpec], where: str) -> bool:
+    """Whether the arrays lack the batch axis."""
+    keys = conform.keys_for(inputs, arrays, where)
+    return all(s.shape and len(arrays[keys[s.name]].shape) == len(s.shape) - 1 for s in inputs)
 
 
 def checked_labels(labels: Array, where: str) -> Array:

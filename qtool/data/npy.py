@@ -9,7 +9,7 @@ import struct
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,6 +32,9 @@ class StoredArray:
     fortran_order: bool
     header_bytes: int
 
+    def as_one_row(self) -> "StoredArray":
+        return replace(self, shape=(1, *self.shape))
+
     def whole(self) -> Array:
         with _readable(self.path), self._open(skipping=False) as stream:
             values = self._read(stream, math.prod(self.shape))
@@ -53,7 +56,7 @@ class StoredArray:
                 for first, count in (
                     [(chunk[0], len(chunk))] if adjacent else [(i, 1) for i in chunk]
                 ):
-                    stream.seek(start + first * row_items * self.dtype.itemsize)
+                    _skip_to(stream, start + first * row_items * self.dtype.itemsize)
                     parts.append(self._read(stream, count * row_items))
                 values = parts[0] if adjacent else np.concatenate(parts)
                 yield values.reshape(len(chunk), *self.shape[1:])
@@ -99,13 +102,13 @@ class StoredArray:
         return content.view(self.dtype)
 
 
-def stored_arrays(path: Path) -> dict[str, StoredArray] | StoredArray:
-    """The arrays of an .npz by name, or the one of an .npy. Only their headers are read."""
+def stored_arrays(path: Path) -> dict[str, StoredArray]:
+    """The arrays of an .npz by name, or an .npy's as `arr_0`. Only their headers are read."""
     with _readable(path), path.open("rb") as file:
         start = file.read(24)
         file.seek(0)
         if start.startswith(npy_format.MAGIC_PREFIX):
-            return _header(path, None, file, path.stat().st_size)
+            return {"arr_0": _header(path, None, file, path.stat().st_size)}
         if start.startswith(b"version https://git-lfs"):
             raise QtoolError(f"{path} is a Git LFS pointer, not data. Run `git lfs pull`.")
         with zipfile.ZipFile(file) as archive:
@@ -117,6 +120,14 @@ def stored_arrays(path: Path) -> dict[str, StoredArray] | StoredArray:
                     name = member.filename
                     arrays[name[:-4]] = _header(path, name, stream, member.file_size)
             return arrays
+
+
+def _skip_to(stream: IO[bytes], position: int) -> None:
+    # zipfile unpacks what it skips, in far larger blocks than these.
+    while isinstance(stream, zipfile.ZipExtFile) and stream.tell() + _READ_BYTES < position:
+        if not stream.read(_READ_BYTES):
+            raise EOFError("it ends early")
+    stream.seek(position)
 
 
 def _header(path: Path, member: str | None, stream: IO[bytes], size: int) -> StoredArray:

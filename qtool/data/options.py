@@ -1,8 +1,29 @@
 """How to read data. This module stays light, since `--help` imports it."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-from qtool.errors import QtoolError
+from qtool.errors import QtoolError, suggestion
+from qtool.files import StrPath
+
+Preset = Literal["imagenet", "inception", "clip", "yolo", "caffe"]
+ChannelOrder = Literal["rgb", "bgr"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Pairs = Literal["joint", "separate"]
+Decimal = Literal["point", "comma"]
+Size = int | tuple[int, int]
+"""One side, or height and width."""
+
+CHOICES: dict[str, tuple[str, ...]] = {
+    "preset": get_args(Preset),
+    "channel_order": get_args(ChannelOrder),
+    "interpolation": get_args(Interpolation),
+    "pairs": get_args(Pairs),
+    "decimal": get_args(Decimal),
+}
+MAX_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,7 +32,48 @@ class DataOptions:
 
     samples: int | None = None
     seed: int = 0
+    feeds: bool = False
+    loader: str | None = None
+
+    labels: StrPath | None = None
+    no_labels: bool = False
+    classes: StrPath | Sequence[str] | None = None
+
+    preset: Preset | None = None
+    preprocessor: StrPath | None = None
+    resize: Size | None = None
+    crop: Size | None = None
+    letterbox: bool = False
+    interpolation: Interpolation | None = None
+    pixel_range: float | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    channel_order: ChannelOrder | None = None
+
+    tokenizer: StrPath | None = None
+    max_length: int | None = None
+    pairs: Pairs | None = None
+
+    columns: Sequence[str] | None = None
+    label_column: str | None = None
+    decimal: Decimal | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
-        if self.samples is not None and self.samples < 1:
-            raise QtoolError(f"--samples must be at least 1, not {self.samples}.")
+        for field in ("samples", "max_length", "resize", "crop", "pixel_range", "std"):
+            value = getattr(self, field)
+            values = value if isinstance(value, Sequence) else [] if value is None else [value]
+            if not all(0 < number < math.inf for number in values):
+                raise QtoolError(f"{_flag(field)} must be above 0, not {value}.")
+        for field, choices in CHOICES.items():
+            if (value := getattr(self, field)) not in (None, *choices):
+                raise QtoolError(
+                    f"{_flag(field)} is one of {', '.join(choices)}, not {value!r}."
+                    + suggestion(str(value), choices)
+                )
+        if (self.max_length or 0) > MAX_TOKENS:
+            raise QtoolError(f"--max-length must be at most {MAX_TOKENS}.")
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")

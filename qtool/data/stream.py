@@ -13,6 +13,7 @@ import numpy as np
 
 from qtool.data import conform
 from qtool.data.dataset import Batch, Dataset
+from qtool.data.labels import Labels
 from qtool.signature import Array, TensorSpec
 
 _HASH_BATCH = 16
@@ -28,10 +29,18 @@ class Reader(ABC):
     class_names: tuple[str, ...] | None = None
     group_size: int = 1
     whole_calls: bool = False
+    labels: Array | None = None
+    """Of all samples, where they come from a table."""
 
     @abstractmethod
     def read(self, indices: Sequence[int], size: int) -> Iterator[Batch]:
         """The samples at these ascending positions, in pieces of at most `size`."""
+
+    def use_labels(self, labels: Labels) -> None:
+        self.labels = labels.values
+        if labels.classes:
+            self.class_names = labels.classes.names
+            self.files += labels.classes.files
 
     def identities(self, indices: Sequence[int]) -> Iterator[bytes] | None:
         """Bytes that stand for each sample, where they are cheaper or steadier than its feeds."""

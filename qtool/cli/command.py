@@ -1,0 +1,97 @@
+"""What every command gets: --quiet, a config file, and help in sections."""
+
+import logging
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qtool.cli import console
+from qtool.cli.config import defaults_from, find_config
+from qtool.cli.options import PATH, section_of
+
+_CONFIG = "qtool.config"
+
+
+class Command(click.Command):
+    def __init__(self, name: str, declared: click.Command) -> None:
+        super().__init__(
+            name,
+            context_settings=declared.context_settings,
+            callback=declared.callback,
+            params=[*declared.params, *_common_options()],
+            help=declared.help,
+            epilog=declared.epilog,
+            short_help=declared.short_help,
+        )
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if path := ctx.meta.get(_CONFIG):
+            logging.getLogger("qtool").info("Using options from %s", path)
+        return super().invoke(ctx)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = defaultdict(list)
+        for param in self.get_params(ctx):
+            if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
+                sections[section_of(param)].append(record)
+        for title in sorted(sections, key=lambda title: title != "Options"):
+            with formatter.section(title):
+                formatter.write_dl(sections[title])
+
+
+def _common_options() -> list[click.Option]:
+    hidden: dict[str, Any] = {"expose_value": False}
+    return [
+        click.Option(
+            ["--no-config"],
+            is_flag=True,
+            is_eager=True,
+            callback=_skip_config,
+            help="Look for no config file.",
+            **hidden,
+        ),
+        click.Option(
+            ["--config"],
+            type=PATH,
+            metavar="FILE",
+            is_eager=True,
+            callback=_load_config,
+            help="Read options from this file. Default: qtool.toml or pyproject.toml.",
+            **hidden,
+        ),
+        click.Option(
+            ["-q", "--quiet"],
+            is_flag=True,
+            callback=_be_quiet,
+            help="Print no progress: only results, warnings and errors.",
+            **hidden,
+        ),
+    ]
+
+
+def _skip_config(ctx: click.Context, param: click.Parameter, skip: bool) -> None:
+    if skip:
+        ctx.meta.setdefault(_CONFIG, None)
+
+
+def _load_config(ctx: click.Context, param: click.Parameter, path: Path | None) -> None:
+    if ctx.resilient_parsing:
+        return
+    if path is None and _CONFIG not in ctx.meta and (found := find_config(Path.cwd())):
+        path = Path(os.path.relpath(found))
+    if path is None:
+        return
+    root = ctx.find_root()
+    group = root.command
+    assert isinstance(group, click.Group)
+    commands = {name: group.get_command(root, name) for name in group.list_commands(root)}
+    ctx.default_map = defaults_from(path, ctx, {n: c for n, c in commands.items() if c})
+    ctx.meta[_CONFIG] = path
+
+
+def _be_quiet(ctx: click.Context, param: click.Parameter, quiet: bool) -> None:
+    if quiet and not ctx.resilient_parsing:
+        console.be_quiet()

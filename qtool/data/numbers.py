@@ -1,0 +1,55 @@
+"""Numbers in a table's cells, with a decimal point or a decimal comma."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from qtool.data.options import Decimal
+from qtool.errors import QtoolError
+
+_MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ", '"), "comma": (",", ". '")}
+_PATTERNS = {
+    style: re.compile(
+        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{groups}]\d{{3}})+)([{mark}]\d*)?(e[+-]?\d+)?",
+        re.IGNORECASE,
+    )
+    for style, (mark, groups) in _MARKS.items()
+}
+_TO_PYTHON = {style: str.maketrans(mark, ".", groups) for style, (mark, groups) in _MARKS.items()}
+
+
+def parse_number(cell: str, style: Decimal) -> float | None:
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+    if not _PATTERNS[style].fullmatch(cell):
+        return None
+    value = float(cell.translate(_TO_PYTHON[style]))
+    return value if math.isfinite(value) else None
+
+
+def is_number(cell: str) -> bool:
+    return any(parse_number(cell, style) is not None for style in _MARKS)
+
+
+def required_number(cell: str, style: Decimal, where: str) -> float:
+    value = parse_number(cell, style)
+    if value is None:
+        found = f"{cell[:60]!r} is not a finite number" if cell else "the value is missing"
+        mixed = f" with a decimal {style}, like the others" if is_number(cell) else ""
+        raise QtoolError(f"{where}: {found}{mixed}. Fix or remove that row.")
+    return value
+
+
+def decimal_style(cells: Iterable[tuple[str, str]], *, commas_likely: bool) -> Decimal:
+    """Decided by the first (place, cell) that only one style can read; `1,234` suits both."""
+    doubt = None
+    for where, cell in cells:
+        point, comma = parse_number(cell, "point"), parse_number(cell, "comma")
+        if (point is None) != (comma is None):
+            return "point" if comma is None else "comma"
+        if point != comma and (commas_likely or "," in cell):
+            doubt = doubt or f"{where}: {cell!r} may be {point:g} or {comma:g}"
+    if doubt:
+        raise QtoolError(f"{doubt}. Say which with --decimal point or --decimal comma.")
+    return "point"
