@@ -71,6 +71,10 @@ class Graph:
         self._aliases: dict[str, str] = {}
         self._edited = True
 
+    @property
+    def has_own_nodes(self) -> bool:
+        return any(node.is_own for node in self.nodes)
+
     def array(self, name: str) -> Array:
         """A constant's data."""
         stored = self.constants[name]
@@ -191,6 +195,15 @@ class Graph:
             for name, value in self.constants.items()
             if name in readers or name in self.outputs
         }
+
+
+def inlined(model: ir.Model) -> ir.Model:
+    """The model without local functions; itself if it has none."""
+    if not model.functions:
+        return model
+    from onnx_ir.passes.common import InlinePass
+
+    return InlinePass()(model.clone()).model
 
 
 def import_graph(source: ir.Graph, opset: int) -> Graph:

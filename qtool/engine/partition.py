@@ -24,7 +24,7 @@ def partition(graph: Graph) -> list[tuple[Kind, list[Node]]]:
 
     Float glue can run in either kind, and stays with its inputs, so islands are few and whole.
     """
-    if not any(node.is_own for node in graph.nodes):
+    if not graph.has_own_nodes:
         return [(Kind.ISLAND, graph.nodes)] if graph.nodes else []
     stage_of: dict[str, int] = {}
     stages: defaultdict[int, list[Node]] = defaultdict(list)

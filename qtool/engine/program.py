@@ -17,6 +17,7 @@ from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op
 from qtool.engine.stage import Context, Stage, Timing
 from qtool.graph.load import spec_of
 from qtool.graph.macs import SECOND_FACTOR
+from qtool.kernels import Backend
 
 
 class Program:
@@ -64,27 +65,30 @@ class Program:
         return [values[n].copy() if n in self._borrowed else values[n] for n in self._outputs]
 
 
+def find_products(graph: Graph, backend: Backend) -> None:
+    """The first rewrites, after which every int8 layer is a "qtool:Conv" or a "qtool:MatMul"."""
+    fold.merge_duplicates(graph)
+    standardise(graph)
+    if graph.has_own_nodes:
+        fold.fold_constants(graph, backend, own=[QUANTIZE])
+        codes.sink_dequantize(graph)
+        fold.fold_constants(graph, backend)
+        products.fuse_products(graph)
+
+
 def _rewrite(graph: Graph, context: Context) -> None:
     backend = context.backend
-    graph.tidy()
     fold.fold_constants(graph, backend)
     for node in graph.having("If", "Loop", "Scan"):
         _open_bodies(graph, node, context)
     graph.tidy()
-    fold.merge_duplicates(graph)
-    standardise(graph)
-    if not any(node.is_own for node in graph.nodes):
-        return
-    fold.fold_constants(graph, backend, own=[QUANTIZE])
-    codes.sink_dequantize(graph)
-    fold.fold_constants(graph, backend)
-    products.fuse_products(graph)
+    find_products(graph, backend)
     codes.fuse_embeddings(graph)
     codes.raise_quantize(graph)
     codes.tabulate(graph)
     codes.fuse_arithmetic(graph)
     fold.fold_constants(graph, backend, own=[QUANTIZE, DEQUANTIZE])
-    if not any(node.is_own for node in graph.nodes):
+    if not graph.has_own_nodes:
         return
     transformer.fuse_gelu(graph)
     transformer.fuse_layer_norm(graph)
@@ -103,7 +107,7 @@ def _open_bodies(graph: Graph, node: Node, context: Context) -> None:
     bodies, attrs = {}, dict(node.attrs)
     for name, attribute in node.origin.attributes.items():
         if attribute.type == ir.AttributeType.GRAPH:
-            bodies[name] = Program(_import_body(graph, node, attribute.value), context)
+            bodies[name] = Program(import_body(graph, node, attribute.value), context)
             attrs["results"] = [spec_of(value) for value in attribute.value.outputs]
     captures = tuple(dict.fromkeys(name for body in bodies.values() for name in body.captures))
     attrs["bodies"] = bodies
@@ -112,7 +116,7 @@ def _open_bodies(graph: Graph, node: Node, context: Context) -> None:
     )
 
 
-def _import_body(outer: Graph, node: Node, source: ir.Graph) -> Graph:
+def import_body(outer: Graph, node: Node, source: ir.Graph) -> Graph:
     """An outer Dequantize is repeated inside, where it can join the layer that reads it."""
     body = import_graph(source, outer.opset)
     pending = list(node.captures)

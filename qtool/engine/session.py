@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from qtool.engine.coverage import Coverage, Tally
 from qtool.engine.feeds import checked_feeds, input_quant
-from qtool.engine.graph import import_graph
+from qtool.engine.graph import import_graph, inlined
 from qtool.engine.lower import MODEL_FAULTS
 from qtool.engine.program import Program
 from qtool.engine.stage import Context, Timing
@@ -32,6 +31,10 @@ class Session:
     backend: str
     isa: str
     threads: int
+    files: tuple[Path, ...]
+    """The model file, then its external data."""
+    is_dynamic: bool
+    """Whether ranges are found at run time, so that a sample's batch-mates affect its result."""
 
     def __init__(
         self,
@@ -46,9 +49,11 @@ class Session:
         self.backend, self.isa, self.threads = kernels.name, kernels.isa, kernels.threads
         file = model if isinstance(model, ModelFile) else load_model(model)
         self.inputs, self.outputs = file.inputs, file.outputs
+        self.files = file.files
+        self.is_dynamic = any(op.startswith("DynamicQuantize") for op in file.op_types)
         self._tally = Tally()
         try:
-            source = InlinePass()(file.model.clone()).model if file.model.functions else file.model
+            source = inlined(file.model)
             opsets = dict(source.opset_imports)
             graph = import_graph(source.graph, opsets.get("", 1))
             graph.fixed = {spec.name for spec in self.inputs if spec.dtype is not None}

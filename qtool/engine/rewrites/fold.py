@@ -15,6 +15,7 @@ _COMPARED_ELEMENTS = 8
 
 def fold_constants(graph: Graph, backend: Backend, own: Container[str] = ()) -> None:
     """Of the engine's own operators, only those in `own` are folded."""
+    graph.tidy()
     builder, constants = Builder(backend, graph.opset), graph.constants
     for node in graph.nodes:
         if not all(name in constants for name in node.inputs if name):

@@ -1,0 +1,240 @@
+"""Timing models on qtool's engine and in other runtimes, side by side."""
+
+import logging
+import platform
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from qtool import progress
+from qtool.data.conform import is_attention_mask
+from qtool.data.options import DataOptions
+from qtool.data.sources import DataSource, open_dataset
+from qtool.engine.session import Session
+from qtool.errors import QtoolError, suggestion
+from qtool.evaluation.options import EvalOptions
+from qtool.evaluation.runners import Runner, openvino_runner
+from qtool.graph.load import ModelFile, load_model
+from qtool.runtime import OrtSession
+from qtool.signature import Array, Feeds, TensorSpec
+
+ROUNDS = 9
+_LEAST_CALLS = 2
+_IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 64
+_log = logging.getLogger("qtool")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions:
+    engines: Sequence[str] = ()
+    """Empty for all that are installed."""
+    shapes: Sequence[str] = ()
+    batch_size: int | None = None
+    seconds: float = 2.0
+    profile: bool = False
+    threads: int | None = None
+    backend: str | None = None
+    device: str | None = None
+    op_libraries: Sequence[Path] = ()
+
+
+@dataclass(frozen=True)
+class Entry:
+    model: str
+    engine: str
+    median_ms: float
+    quartiles_ms: tuple[float, float]
+    """Of the rounds' medians."""
+    load_ms: float
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    name: str
+    kernel: str
+    macs: int
+    ms: float
+
+
+@dataclass
+class Benchmark:
+    cpu: str
+    backend: str = ""
+    isa: str = ""
+    threads: int = 0
+    inputs: dict[str, list[str]] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)
+    profiles: dict[str, list[LayerTime]] = field(default_factory=dict)
+
+
+def bench(
+    models: Sequence[Path],
+    options: BenchOptions,
+    data: DataSource | None = None,
+    data_options: DataOptions | None = None,
+) -> Benchmark:
+    result, sizes = Benchmark(cpu_name()), _parsed(options.shapes)
+    engines = list(options.engines) or ["onnxruntime", "openvino", "qtool"]
+    if not options.engines and find_spec("openvino") is None:
+        engines.remove("openvino")
+    entrants: list[tuple[str, str, float, Runner, Feeds]] = []
+    known: set[str] = set()
+    for path in dict.fromkeys(models):
+        start = time.perf_counter()
+        session = Session(
+            path,
+            options.threads,
+            options.backend,
+            device=options.device,
+            op_libraries=options.op_libraries,
+        )
+        own_load = time.perf_counter() - start
+        result.backend, result.isa, result.threads = session.backend, session.isa, session.threads
+        file = load_model(path)
+        known.update(str(n) for spec in file.inputs for n in (spec.name, *(spec.shape or ())))
+        feeds = _feeds(file, sizes, options.batch_size or 1, data, data_options)
+        result.inputs[str(path)] = [str(TensorSpec(n, x.dtype, x.shape)) for n, x in feeds.items()]
+        session.run(feeds)
+        for engine in dict.fromkeys(engines):
+            try:
+                start = time.perf_counter()
+                run = session.run if engine == "qtool" else _peer(engine, file, session, options)
+                load = own_load if engine == "qtool" else time.perf_counter() - start
+                run(feeds)
+                entrants.append((str(path), engine, load, run, feeds))
+            except QtoolError as error:
+                if options.engines:
+                    raise
+                _log.warning("%s is left out. %s", engine, error)
+        if options.profile:
+            result.profiles[str(path)] = _profile(session, feeds, options.seconds / 2)
+    for name in sizes.keys() - known:
+        raise QtoolError(f"--shape: no input or axis is called {name!r}.{suggestion(name, known)}")
+    rounds = take_turns([entrant[3:] for entrant in entrants], options.seconds)
+    for (model, engine, load, _, _), times in zip(entrants, rounds, strict=True):
+        low, median, high = np.percentile(times, [25, 50, 75]).tolist()
+        result.entries.append(Entry(model, engine, median, (low, high), 1e3 * load))
+    return result
+
+
+def take_turns(entrants: Sequence[tuple[Runner, Feeds]], seconds: float) -> list[list[float]]:
+    """Each entrant's median milliseconds in each round. A drifting machine slows all alike."""
+    rounds: list[list[float]] = [[] for _ in entrants]
+    with progress.task("Timing", ROUNDS) as advance:
+        for _ in range(ROUNDS):
+            for (run, feeds), times in zip(entrants, rounds, strict=True):
+                time.sleep(min(0.15, seconds / 10))  # the last entrant's workers stop spinning
+                run(feeds)
+                marks = [time.perf_counter()]
+                while marks[-1] - marks[0] < seconds / ROUNDS or len(marks) <= _LEAST_CALLS:
+                    run(feeds)
+                    marks.append(time.perf_counter())
+                times.append(1e3 * float(np.median(np.diff(marks))))
+            advance(1)
+    return rounds
+
+
+def cpu_name() -> str:
+    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _peer(engine: str, file: ModelFile, session: Session, options: BenchOptions) -> Runner:
+    if engine == "openvino":
+        return openvino_runner(file, EvalOptions(threads=session.threads))
+    stock = {"session.force_spinning_stop": "0"}
+    return OrtSession(
+        file.path,
+        what=str(file.path),
+        threads=session.threads,
+        op_libraries=options.op_libraries,
+        config=stock,
+    ).run
+
+
+def _profile(session: Session, feeds: Feeds, seconds: float) -> list[LayerTime]:
+    """A kernel that runs several times a call, in a Loop for instance, gets one row."""
+    runs: defaultdict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
+    end, count = time.perf_counter() + seconds, 0
+    while count < _LEAST_CALLS or time.perf_counter() < end:
+        for timing in session.profile(feeds):
+            runs[timing.name, timing.kernel].append((timing.macs, timing.seconds))
+        count += 1
+    rows = []
+    for (name, kernel), samples in runs.items():
+        macs, taken = np.median(np.reshape(samples, (count, -1, 2)).sum(1), 0)
+        rows.append(LayerTime(name, kernel, int(macs), 1e3 * float(taken)))
+    return rows
+
+
+def _parsed(shapes: Sequence[str]) -> dict[str, list[int]]:
+    sizes = {}
+    for text in shapes:
+        name, _, value = text.rpartition("=")
+        parts = value.lower().replace(",", "x").split("x")
+        if not name or not all(part.strip().isdecimal() and int(part) for part in parts):
+            raise QtoolError(
+                f"Cannot read --shape {text}. Write AXIS=SIZE, like tokens=128, "
+                "or INPUT=SHAPE, like image=1x3x224x224."
+            )
+        sizes[name] = [int(part) for part in parts]
+    return sizes
+
+
+def _feeds(
+    file: ModelFile,
+    sizes: Mapping[str, list[int]],
+    batch: int,
+    data: DataSource | None,
+    data_options: DataOptions | None,
+) -> Feeds:
+    if data is None:
+        return made_up_feeds(file.inputs, sizes, batch)
+    if sizes:
+        raise QtoolError("--shape is for made-up inputs. With --data, the samples set the shapes.")
+    dataset = open_dataset(data, file.inputs, data_options, outputs=file.outputs, with_labels=False)
+    return next(iter(dataset.batches(batch))).feeds
+
+
+def made_up_feeds(
+    inputs: Sequence[TensorSpec], sizes: Mapping[str, list[int]], batch: int
+) -> Feeds:
+    sizes, random = dict(sizes), np.random.default_rng(0)
+    for spec in inputs:  # a whole shape also fixes its axes wherever else they appear
+        for axis, size in zip(spec.shape or (), sizes.get(spec.name, ()), strict=False):
+            if isinstance(axis, str):
+                sizes.setdefault(axis, [size])
+    return {spec.name: _made_up(spec, _shape_of(spec, sizes, batch), random) for spec in inputs}
+
+
+def _shape_of(spec: TensorSpec, sizes: Mapping[str, list[int]], batch: int) -> list[int]:
+    if spec.name in sizes:
+        return sizes[spec.name]
+    if spec.shape is None:
+        raise QtoolError(f"The input {spec} has no rank. Give --shape {spec.name}=AxBxC or --data.")
+    usual = _IMAGE_SIDE if len(spec.shape) == 4 else _SEQUENCE_LENGTH
+    return [
+        size if isinstance(size, int) else sizes.get(size or "", [usual if axis else batch])[0]
+        for axis, size in enumerate(spec.shape)
+    ]
+
+
+def _made_up(spec: TensorSpec, shape: list[int], random: np.random.Generator) -> Array:
+    if spec.dtype is None or spec.dtype.kind in "OSU":
+        raise QtoolError(f"Cannot make up values for the input {spec}. Give --data.")
+    if is_attention_mask(spec.name):
+        return np.ones(shape, spec.dtype)
+    if spec.dtype.kind in "biu":  # wide integers are usually indices, and any table has two rows
+        return np.asarray(random.integers(0, 256 if spec.dtype.itemsize == 1 else 2, shape)).astype(
+            spec.dtype
+        )
+    return np.asarray(random.standard_normal(shape, np.float32), spec.dtype)

@@ -1,0 +1,162 @@
+"""Running a model over a data set and saving its outputs."""
+
+import re
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from qtool import progress
+from qtool.data.dataset import Batch, Dataset
+from qtool.data.options import DataOptions
+from qtool.data.sources import DataSource, open_dataset
+from qtool.engine.session import Session
+from qtool.errors import QtoolError
+from qtool.files import atomic_path, check_output
+from qtool.signature import Array, TensorSpec
+
+_BATCH_SIZE = 8
+_FOLDER_HINT = "Give -o a folder, which gets one file for each call."
+
+Calls = Iterator[tuple[Batch, dict[str, Array]]]
+
+
+@dataclass(frozen=True)
+class Saved:
+    samples: int
+    outputs: tuple[TensorSpec, ...]
+    """The arrays of the .npz file, or of the last file in the folder."""
+
+
+def run_on_data(
+    session: Session,
+    data: DataSource,
+    output: Path,
+    *,
+    data_options: DataOptions | None = None,
+    batch_size: int | None = None,
+    protected: Sequence[Path] = (),
+) -> Saved:
+    """An `.npz` gets samples on axis 0; any other `output` is a folder. `protected` is spared."""
+    dataset = open_dataset(
+        data, session.inputs, data_options, outputs=session.outputs, with_labels=False
+    )
+    is_archive, inputs = output.suffix.lower() == ".npz", [*protected, *dataset.files]
+    if is_archive:
+        check_output(output, inputs)
+    else:
+        _check_folder(output, inputs)
+    # With dynamic ranges, a sample's result would depend on the others in its batch.
+    size = batch_size or (_BATCH_SIZE if is_archive and not session.is_dynamic else 1)
+    save = _save_archive if is_archive else _save_files
+    with progress.task("Running", len(dataset)) as advance:
+        return Saved(len(dataset), save(_calls(session, dataset, size, advance), output))
+
+
+def _calls(session: Session, dataset: Dataset, size: int, advance: progress.Advance) -> Calls:
+    for batch in dataset.batches(size):
+        yield batch, {name: _storable(name, x) for name, x in session.run(batch.feeds).items()}
+        advance(batch.count)
+
+
+def _storable(name: str, value: Any) -> Array:
+    if not isinstance(value, np.ndarray):
+        raise QtoolError(
+            f"The output {name!r} is a sequence or a map, which an .npz cannot hold. "
+            "Export the model with tensor outputs, or call qtool.Session from Python."
+        )
+    return value.astype(str) if value.dtype == object else value
+
+
+def _check_folder(folder: Path, inputs: Sequence[Path]) -> None:
+    if folder.is_file() or (folder.suffix.lower() in (".npy", ".onnx") and not folder.is_dir()):
+        raise QtoolError(f"Cannot write outputs to {folder}. Name an .npz file or a folder.")
+    if folder.is_dir() and any(p.suffix == ".npz" and folder.samefile(p.parent) for p in inputs):
+        raise QtoolError(f"The output folder {folder} holds the data. Choose another.")
+    check_output(folder / "outputs.npz")
+
+
+def _save_files(calls: Calls, folder: Path) -> tuple[TensorSpec, ...]:
+    taken: set[str] = set()
+    outputs: dict[str, Array] = {}
+    for index, (batch, outputs) in enumerate(calls):
+        stem = re.sub(r"[^\w.-]+", "_", Path(batch.names[0]).stem).strip("._")[:100]
+        while not stem or stem.lower() in taken:
+            stem += f"_{index}"
+        taken.add(stem.lower())
+        with atomic_path(folder / f"{stem}.npz") as path, zipfile.ZipFile(path, "w") as archive:
+            for name, array in outputs.items():
+                real = array[: batch.count] if _has_sample_axis(batch, array) else array
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, real, allow_pickle=False)
+    return tuple(TensorSpec(name, array.dtype, array.shape) for name, array in outputs.items())
+
+
+def _save_archive(calls: Calls, output: Path) -> tuple[TensorSpec, ...]:
+    with atomic_path(output) as path, ExitStack() as stack:
+        spools: dict[str, _Spool] = {}
+        for batch, outputs in calls:
+            for name, array in outputs.items():
+                if name not in spools:
+                    file = stack.enter_context(tempfile.TemporaryFile(dir=output.parent))
+                    spools[name] = _Spool(name, file)
+                spools[name].append(batch, array)
+        with zipfile.ZipFile(path, "w") as archive:
+            return tuple(spool.write_to(archive) for spool in spools.values())
+
+
+def _rows_fed(batch: Batch) -> int:
+    return 1 if batch.whole_call else len(next(iter(batch.feeds.values())))
+
+
+def _has_sample_axis(batch: Batch, array: Array) -> bool:
+    return not batch.whole_call and array.shape[:1] == (_rows_fed(batch),)
+
+
+class _Spool:
+    """One output's batches, kept on disk until their joint shape is known."""
+
+    def __init__(self, name: str, file: IO[bytes]) -> None:
+        self._name, self._file = name, file
+        self._pieces = self._rows = 0
+        self._shape: tuple[int, ...] = ()
+        self._dtype = np.dtype(bool)
+
+    def append(self, batch: Batch, array: Array) -> None:
+        if not _has_sample_axis(batch, array):
+            if _rows_fed(batch) > 1:
+                raise QtoolError(
+                    f"The output {self._name!r} has the shape {list(array.shape)} for "
+                    f"{_rows_fed(batch)} samples, so axis 0 does not count them. "
+                    f"Pass --batch-size 1. Or: {_FOLDER_HINT}"
+                )
+            array = array[np.newaxis]
+        shape, mask = array.shape[1:], batch.token_mask
+        if self._pieces and shape != self._shape:
+            if mask is None or shape[:1] != mask.shape[1:] or shape[1:] != self._shape[1:]:
+                raise QtoolError(
+                    f"The output {self._name!r} is {list(self._shape)} for some samples and "
+                    f"{list(shape)} for {batch.names[0]}, so no one array holds it. {_FOLDER_HINT}"
+                )
+            shape = max(shape, self._shape)  # shorter texts are padded with zeros
+        np.lib.format.write_array(self._file, array[: batch.count], allow_pickle=False)
+        self._dtype = np.promote_types(self._dtype, array.dtype) if self._pieces else array.dtype
+        self._shape, self._pieces, self._rows = shape, self._pieces + 1, self._rows + batch.count
+
+    def write_to(self, archive: zipfile.ZipFile) -> TensorSpec:
+        shape, descr = (self._rows, *self._shape), np.lib.format.dtype_to_descr(self._dtype)
+        self._file.seek(0)
+        with archive.open(f"{self._name}.npy", "w", force_zip64=True) as member:
+            header = {"descr": descr, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(member, header)
+            for _ in range(self._pieces):
+                piece = np.lib.format.read_array(self._file, allow_pickle=False)
+                whole = np.zeros((len(piece), *self._shape), self._dtype)
+                whole[tuple(map(slice, piece.shape))] = piece
+                member.write(whole.tobytes())
+        return TensorSpec(self._name, self._dtype, shape)

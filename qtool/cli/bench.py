@@ -1,0 +1,116 @@
+"""`qtool bench`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qtool.cli import console, options
+from qtool.cli.data_options import data_options
+from qtool.cli.tables import print_table
+from qtool.data.options import DataOptions
+
+if TYPE_CHECKING:
+    from qtool.api.bench import Benchmark, LayerTime
+
+
+@click.command(
+    epilog=options.examples(
+        "qtool bench model.onnx model.int8.onnx",
+        "qtool bench bert.int8.onnx --shape tokens=128 --profile",
+    )
+)
+@click.argument("models", nargs=-1, required=True, type=options.PATH, metavar="MODEL...")
+@click.option("--data", type=options.PATH, metavar="PATH", help="Samples. Default: made-up inputs.")
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=SIZE",
+    help="Fix a symbolic axis (tokens=128) or a whole input (image=1x3x224x224). Repeatable.",
+)
+@click.option(
+    "--runtime",
+    "engines",
+    multiple=True,
+    type=click.Choice(["qtool", "onnxruntime", "openvino"]),
+    help="A runtime to time. Repeatable. Default: all that are installed.",
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0.01, 3600),
+    default=2.0,
+    show_default=True,
+    metavar="S",
+    help="How long to time each model in each runtime.",
+)
+@click.option("--profile", is_flag=True, help="Show each layer's kernel, time and GMAC/s.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@options.batch_size_option
+@options.threads_option
+@options.backend_option
+@options.device_option
+@options.op_library_option
+@data_options
+def command(
+    models: tuple[Path, ...],
+    data: Path | None,
+    as_json: bool,
+    data_options: DataOptions,
+    **settings: Any,
+) -> None:
+    """Time models on qtool's engine, ONNX Runtime and OpenVINO, taking turns."""
+    from qtool.api.bench import BenchOptions, bench
+
+    result = bench(models, BenchOptions(**settings), data, data_options)
+    if as_json:
+        console.print_json(asdict(result))
+        return
+    for model, layers in result.profiles.items():
+        _print_profile(model, layers)
+    _print_times(result)
+
+
+def _print_times(result: "Benchmark") -> None:
+    from qtool.report.wording import plural, runtime
+
+    threads = plural(result.threads, "thread")
+    console.out.print(f"{result.cpu}, {threads}, {result.backend} backend ({result.isa})")
+    for inputs in dict.fromkeys(map("; ".join, result.inputs.values())):
+        console.out.print(f"Inputs: {inputs}", style="dim")
+    rows = [
+        (
+            entry.model,
+            runtime(entry.engine),
+            _ms(entry.median_ms),
+            " - ".join(map(_ms, entry.quartiles_ms)),
+            f"{result.entries[0].median_ms / entry.median_ms:.2f}x",
+            f"{entry.load_ms:.0f}",
+        )
+        for entry in result.entries
+    ]
+    print_table(("Model", "Runtime"), ("Median ms", "Quartiles", "Speed-up", "Load ms"), rows)
+
+
+def _print_profile(model: str, layers: list["LayerTime"]) -> None:
+    total = sum(layer.ms for layer in layers) or 1.0
+    kernels: dict[str, tuple[float, int]] = {}
+    for layer in layers:
+        ms, macs = kernels.get(layer.kernel, (0.0, 0))
+        kernels[layer.kernel] = ms + layer.ms, macs + layer.macs
+
+    def figures(ms: float, macs: int) -> tuple[str, ...]:
+        return f"{ms:.3f}", f"{ms / total:.1%}", f"{macs / ms / 1e6:.1f}" if macs and ms else ""
+
+    console.out.print(model, style="bold")
+    numbers = ("ms", "Share", "GMAC/s")
+    rows = [(layer.name, layer.kernel, *figures(layer.ms, layer.macs)) for layer in layers]
+    print_table(("Layer", "Kernel"), numbers, rows)
+    ranked = sorted(kernels.items(), key=lambda item: item[1], reverse=True)
+    print_table(("Kernel",), numbers, [(name, *figures(*sums)) for name, sums in ranked])
+    console.out.print()
+
+
+def _ms(value: float) -> str:
+    return f"{value:.{3 if value < 1 else 2}f}"

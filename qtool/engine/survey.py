@@ -1,0 +1,44 @@
+"""Listing a model's int8 layers and their weights, in whatever way the file spells them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.engine.graph import Graph, bodies_of, import_graph
+from qtool.engine.ops.products import PRODUCTS, Operands
+from qtool.engine.program import find_products, import_body
+from qtool.engine.rewrites.fold import fold_constants
+from qtool.kernels import get_backend
+from qtool.signature import Array
+
+
+class IntegerLayer(NamedTuple):
+    name: str
+    filters: Array | None
+    """Constant weights with the axes (group, output, input, tap)."""
+
+
+def integer_layers(model: ir.Model) -> Iterator[IntegerLayer]:
+    """The layers that the engine would run on int8 kernels. The model must have no functions."""
+    return _layers(import_graph(model.graph, model.opset_imports.get("", 1)))
+
+
+def _layers(graph: Graph) -> Iterator[IntegerLayer]:
+    backend = get_backend("reference")
+    fold_constants(graph, backend)
+    for node in graph.nodes:
+        for body in bodies_of(node.origin) if node.origin else ():
+            yield from _layers(import_body(graph, node, body))
+    find_products(graph, backend)
+    fold_constants(graph, backend)
+    for node in graph.having(*PRODUCTS):
+        weights = graph.constant(Operands(*node.inputs).w)
+        if weights is not None and node.op == "qtool:Conv":
+            groups, (outputs, inputs) = node.attrs.get("group", 1), weights.shape[:2]
+            weights = weights.reshape(groups, outputs // groups, inputs, -1)
+        elif weights is not None:
+            columns = np.atleast_2d(weights.swapaxes(-1, -min(weights.ndim, 2)))
+            weights = columns.reshape(1, -1, columns.shape[-1], 1)
+        yield IntegerLayer(node.name, weights)
