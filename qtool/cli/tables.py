@@ -13,6 +13,8 @@ def print_table(
     words: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]
 ) -> None:
     """The columns named in `words` come first; those in `numbers` are aligned to the right."""
+    from qtool.report.wording import printable
+
     ruled = console.out.is_terminal and not console.out.options.ascii_only
     table = Table(box=box.SIMPLE_HEAD if ruled else None, show_edge=False, pad_edge=False)
     for heading in words:
@@ -20,6 +22,6 @@ def print_table(
     for heading in numbers:
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
-        table.add_row(*(Text(console.printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console.out.print()
     console.out.print(table)
