@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,14 +35,31 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        with scratch.open("r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(scratch, path)
+        move_into_place(scratch, path)
     except OSError as error:
         raise _cannot_write(path, error) from error
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+@contextmanager
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """A private folder on the same disk as an output, removed at the end."""
+    folder = _scratch_name(beside)
+    try:
+        folder.mkdir()
+        yield folder
+    except OSError as error:
+        raise _cannot_write(beside, error) from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def move_into_place(finished: Path, path: Path) -> None:
+    with finished.open("r+b") as file:
+        os.fsync(file.fileno())
+    os.replace(finished, path)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from qtool.signature import Array
@@ -57,3 +58,32 @@ def sole_consumer(value: ir.Value, *op_types: str) -> ir.Node | None:
 
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The number in a constant of one element."""
+    tensor = None if value is None else value.const_value
+    if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
+        return None
+    return float(tensor.numpy().item())
+
+
+def weight_of(node: ir.Node, index: int) -> ir.TensorProtocol | None:
+    """A node's input, if it is a float32 constant with two or more axes and some elements."""
+    value = input_at(node, index)
+    tensor = None if value is None else value.const_value
+    if tensor is None or tensor.dtype != ir.DataType.FLOAT:
+        return None
+    return tensor if len(tensor.shape) >= 2 and tensor.size else None
+
+
+def channel_vector(value: ir.Value | None, channels: int, axis: int, rank: int) -> Array | None:
+    """A float constant's value for each channel, if it varies along the negative `axis` alone
+    and does not enlarge a tensor of this rank that it is broadcast against."""
+    tensor = None if value is None else value.const_value
+    if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) > rank:
+        return None
+    shape = tensor.shape.numpy()
+    if tensor.size != 1 and not (len(shape) >= -axis and shape[axis] == tensor.size == channels):
+        return None
+    return np.broadcast_to(tensor.numpy().ravel(), channels).astype(np.float64)

@@ -3,6 +3,9 @@
 import onnx
 import onnx_ir as ir
 
+from qtool.graph.query import input_at, is_op, rank
+
+_MAX_RANK = 64
 _SMALL_ELEMENTS = 256  # inference reads the values of shapes, axes and pads
 
 
@@ -25,6 +28,25 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
 
 def infer_shapes(model: ir.Model) -> None:
     """Fill in the types and shapes that can be known. Value names must be unique."""
+    _infer_once(model)
+    if _rank_reshapes(model):
+        _infer_once(model)
+
+
+def _rank_reshapes(model: ir.Model) -> bool:
+    """Before opset 14, ONNX does not take a Reshape's rank from the length of a computed shape."""
+    found = False
+    for node in model.graph.all_nodes():
+        sizes = input_at(node, 1) if is_op(node, "Reshape") else None
+        if rank(sizes) != 1 or node.outputs[0].shape is not None or not node.outputs[0].type:
+            continue
+        length = sizes and sizes.shape and sizes.shape[0]
+        if isinstance(length, int) and length <= _MAX_RANK:
+            node.outputs[0].shape, found = ir.Shape([None] * length), True
+    return found
+
+
+def _infer_once(model: ir.Model) -> None:
     try:
         inferred = onnx.shape_inference.infer_shapes(skeleton(model), data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):

@@ -1,0 +1,35 @@
+"""Bring a model up to the first operator set with per-channel quantization."""
+
+import onnx
+import onnx_ir as ir
+
+from qtool.errors import QtoolError, brief
+from qtool.graph.passes import simplify
+from qtool.graph.shapes import infer_shapes, skeleton
+
+PER_AXIS_OPSET = 13
+
+
+def upgrade_opset(model: ir.Model) -> ir.Model:
+    version = model.opset_imports.setdefault("", PER_AXIS_OPSET)
+    if version >= PER_AXIS_OPSET:
+        return model
+    try:
+        proto = onnx.version_converter.convert_version(skeleton(model), PER_AXIS_OPSET)
+    except Exception as error:  # the converter raises its C++ exceptions under several types
+        raise QtoolError(
+            f"The model cannot be converted from opset {version} to {PER_AXIS_OPSET}: "
+            f"{brief(error)}. Export it again with opset {PER_AXIS_OPSET} or later."
+        ) from error
+    upgraded = ir.serde.deserialize_model(proto)
+    for value in upgraded.graph.inputs:
+        if value.name in model.graph.initializers:
+            value.const_value = model.graph.initializers[value.name].const_value
+            upgraded.graph.register_initializer(value)
+    # The converter writes what it inferred over the sizes that the user declared and named.
+    for old, new in zip(model.graph.outputs, upgraded.graph.outputs, strict=True):
+        new.shape = old.shape
+    upgraded.ir_version = max(model.ir_version, 7)
+    simplify(upgraded)
+    infer_shapes(upgraded)
+    return upgraded
