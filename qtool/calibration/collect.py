@@ -1,0 +1,79 @@
+"""One pass over the data that gathers every statistic."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool import progress
+from qtool.calibration.probe import Probe, real_tokens
+from qtool.calibration.record import DIGEST_MODULUS, Calibration, Part
+from qtool.calibration.sites import Site, find_sites
+from qtool.calibration.statistics import TensorStatistics
+from qtool.data.dataset import Batch, Dataset
+from qtool.graph import normalise
+from qtool.graph.layers import find_layers
+from qtool.signature import Array
+
+_WORKERS = 4
+
+
+class Collector:
+    """Calibrates one normalised model, on as many data sets as it is given."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        model_sha256: str,
+        *,
+        threads: int | None = None,
+        op_libraries: Sequence[Path] = (),
+    ) -> None:
+        sites = find_sites(model, find_layers(model))
+        self._sites = {str(value.name): site for value, site in sites.items()}
+        self._probe = Probe(model, sites, threads=threads, op_libraries=op_libraries)
+        self._model_sha256 = model_sha256
+        self._workers = min(threads or _WORKERS, _WORKERS)
+
+    def collect(self, dataset: Dataset, shard: tuple[int, int] | None = None) -> Calibration:
+        calibration = Calibration(self._model_sha256, normalise.VERSION)
+        digest = 0
+        with (
+            progress.task("Calibrating", len(dataset)) as advance,
+            ThreadPoolExecutor(self._workers) as pool,
+        ):
+            # One sample a call: results then cannot depend on how the data is split.
+            for batch in dataset.batches(1):
+                call = _hash_of(batch)
+                digest = (digest + call) % DIGEST_MODULUS
+                tensors = self._probe.run(batch)
+                sites = [self._sites[name] for name in tensors]
+                observe = partial(_observe, calibration, batch, call >> 204)
+                list(pool.map(observe, tensors, sites, tensors.values()))
+                del tensors
+                advance(batch.count)
+        calibration.parts = [Part(len(dataset), digest, shard)]
+        return calibration
+
+
+def _observe(
+    calibration: Calibration, batch: Batch, call: int, name: str, site: Site, arrays: list[Array]
+) -> None:
+    for turn, x in enumerate(arrays):
+        if name not in calibration.tensors:
+            calibration.tensors[name] = TensorStatistics.suited_to(x, site.axis)
+        statistics = calibration.tensors[name]
+        statistics.elements += x.size
+        statistics.observe(real_tokens(x, site.axis, batch), call + turn if site.per_call else None)
+
+
+def _hash_of(batch: Batch) -> int:
+    digest = hashlib.sha256()
+    for name in sorted(batch.feeds):
+        feed = np.ascontiguousarray(batch.feeds[name])
+        digest.update(repr(feed.tolist()).encode() if feed.dtype.hasobject else feed.tobytes())
+    return int.from_bytes(digest.digest())

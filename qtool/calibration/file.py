@@ -1,0 +1,162 @@
+"""The calibration file: a zip of one JSON header and five `.npy` arrays. See docs/formats.md."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from qtool.calibration.exact_sum import LIMBS
+from qtool.calibration.record import Calibration, Part
+from qtool.calibration.statistics import KEPT_CALLS, MAX_CHANNELS, TensorStatistics
+from qtool.errors import QtoolError, brief
+from qtool.files import atomic_path
+from qtool.kernels.statistics import BINS
+from qtool.signature import Array
+
+FORMAT_VERSION = 1
+MAX_TOTAL_CHANNELS = 1 << 22
+_MAX_HEADER_BYTES = 1 << 28
+_NPY_HEADER_BYTES = 1024
+_Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class _PartEntry(BaseModel):
+    samples: int = Field(gt=0)
+    digest: _Sha256
+    shard: tuple[int, int] | None
+
+
+class _TensorEntry(BaseModel):
+    axis: int | None = Field(lt=0)
+    channels: int = Field(gt=0, le=MAX_CHANNELS)
+    elements: int = Field(ge=0, lt=1 << 63)
+    finite: bool
+    calls: list[int] = Field(max_length=KEPT_CALLS)
+
+
+class _Header(BaseModel):
+    format: Literal["qtool-calibration"]
+    version: int
+    model_sha256: _Sha256
+    normaliser_version: int
+    parts: list[_PartEntry] = Field(min_length=1)
+    tensors: dict[str, _TensorEntry]
+
+
+def write_calibration(calibration: Calibration, path: Path) -> None:
+    tensors = dict(sorted(calibration.tensors.items()))
+    header = _Header(
+        format="qtool-calibration",
+        version=FORMAT_VERSION,
+        model_sha256=calibration.model_sha256,
+        normaliser_version=calibration.normaliser_version,
+        parts=[
+            _PartEntry(samples=part.samples, digest=f"{part.digest:064x}", shard=part.shard)
+            for part in calibration.parts
+        ],
+        tensors={
+            name: _TensorEntry(
+                axis=s.axis,
+                channels=s.channels,
+                elements=s.elements,
+                finite=s.finite,
+                calls=list(s.call_ranges),
+            )
+            for name, s in tensors.items()
+        },
+    )
+    with (
+        atomic_path(path) as scratch,
+        zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        # Members opened by name carry no time, so equal statistics give equal bytes.
+        with archive.open("header.json", "w") as member:
+            member.write(header.model_dump_json(indent=1).encode())
+        for name, (dtype, shape) in _layout(header).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                description = {"descr": dtype, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(member, description)
+                for statistics in tensors.values():
+                    field = getattr(statistics, name)
+                    for piece in field.values() if isinstance(field, dict) else [field]:
+                        member.write(piece.astype(dtype, copy=False).tobytes())
+
+
+def read_calibration(path: Path) -> Calibration:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            header = _read_header(archive, path)
+            arrays = {name: _read(archive, name, *form) for name, form in _layout(header).items()}
+        return _assemble(header, arrays)
+    except QtoolError:
+        raise
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise QtoolError(
+            f"Cannot read the calibration {path}: {error.strerror}. Check the path."
+        ) from error
+    except Exception as error:  # zipfile, zlib, json and numpy each have their own
+        raise QtoolError(
+            f"{path} is damaged or not a calibration file ({brief(error, 160)}). "
+            "Make one with `qtool calibrate`."
+        ) from error
+
+
+def _layout(header: _Header) -> dict[str, tuple[str, tuple[int, ...]]]:
+    channels = sum(entry.channels for entry in header.tensors.values())
+    per_call = sum(2 * entry.channels * len(entry.calls) for entry in header.tensors.values())
+    if channels > MAX_TOTAL_CHANNELS:
+        raise QtoolError(
+            f"The calibration has over {MAX_TOTAL_CHANNELS} channels, which qtool refuses. "
+            "Split the model, and quantize each part."
+        )
+    return {
+        "low": ("<f4", (channels,)),
+        "high": ("<f4", (channels,)),
+        "sums": ("<i8", (channels, 2, LIMBS)),
+        "counts": ("<i8", (channels, 2, BINS)),
+        "call_ranges": ("<f4", (per_call,)),
+    }
+
+
+def _read_header(archive: zipfile.ZipFile, path: Path) -> _Header:
+    with archive.open("header.json") as member:
+        fields = json.loads(member.read(_MAX_HEADER_BYTES))
+    if fields["version"] > FORMAT_VERSION:
+        raise QtoolError(
+            f"{path} is a calibration of format {fields['version']}, and this qtool reads up to "
+            f"{FORMAT_VERSION}. Upgrade qtool."
+        )
+    return _Header.model_validate(fields)
+
+
+def _read(archive: zipfile.ZipFile, name: str, dtype: str, shape: tuple[int, ...]) -> Array:
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    if not size <= archive.getinfo(f"{name}.npy").file_size <= size + _NPY_HEADER_BYTES:
+        raise ValueError(f"{name} has the wrong size")
+    with archive.open(f"{name}.npy") as member:
+        array = np.lib.format.read_array(member, allow_pickle=False)
+    if (array.dtype, array.shape) != (np.dtype(dtype), shape):
+        raise ValueError(f"{name} has the wrong shape or type")
+    return array
+
+
+def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
+    parts = [Part(part.samples, int(part.digest, 16), part.shard) for part in header.parts]
+    calibration = Calibration(header.model_sha256, header.normaliser_version, parts)
+    start, call_ranges = 0, arrays["call_ranges"]
+    for name, entry in header.tensors.items():
+        rows, size = slice(start, start + entry.channels), 2 * entry.channels * len(entry.calls)
+        low, high, sums, counts = (arrays[key][rows] for key in ("low", "high", "sums", "counts"))
+        ranges = call_ranges[:size].reshape(-1, 2, entry.channels)
+        sound = np.isfinite([low, high]).all() and np.isfinite(ranges).all() and (low <= high).all()
+        if entry.finite and not (sound and counts.min() >= 0 and counts.any(axis=(1, 2)).all()):
+            raise ValueError(f"the statistics of {name!r} are impossible")
+        calls = dict(zip(entry.calls, ranges, strict=True))
+        calibration.tensors[name] = TensorStatistics(
+            entry.axis, low, high, sums, counts, entry.elements, entry.finite, calls
+        )
+        start, call_ranges = rows.stop, call_ranges[size:]
+    return calibration

@@ -1,0 +1,168 @@
+"""Running a float model so that its inner tensors come out, even from If and Loop bodies."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.calibration.sites import Site
+from qtool.data.dataset import Batch
+from qtool.graph.edit import Editor, bodies_of, graph_of
+from qtool.graph.query import is_op
+from qtool.graph.save import open_in_ort
+from qtool.graph.shapes import forget_shapes
+from qtool.signature import Array
+
+_FLOATS = ir.TensorType(ir.DataType.FLOAT)
+_PREPACKING_LIMIT_BYTES = 1 << 30  # ONNX Runtime's packed weights are a second copy
+
+
+class Probe:
+    """A copy of a model with more outputs. Sites are named by their tensors."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        sites: Mapping[ir.Value, Site],
+        *,
+        threads: int | None = None,
+        op_libraries: Sequence[Path] = (),
+    ) -> None:
+        copy = model.clone()
+        values = {value.name: value for value in _all_values(copy)}
+        editor = Editor(copy)
+        owners = {body: node for node in copy.graph.all_nodes() for body in bodies_of(node)}
+        self._taps: dict[str, tuple[str, bool]] = {}
+        for original, site in sites.items():
+            tap = values[original.name]
+            if site.skip is not None:
+                tap = _above_skip(editor, tap, values[site.skip.name])
+            nested = tap.graph is not copy.graph
+            outlet = _lead_out(editor, tap, owners) if nested else tap
+            if outlet is None:
+                continue
+            if not outlet.is_graph_output():
+                outlet.type, outlet.shape = _FLOATS, None
+                copy.graph.outputs.append(outlet)
+            self._taps[str(original.name)] = str(outlet.name), nested
+        editor.tidy()
+        forget_shapes(copy)
+        size = sum(v.const_value.nbytes for v in copy.graph.initializers.values() if v.const_value)
+        self._session = open_in_ort(
+            copy,
+            what="the float model",
+            threads=threads,
+            op_libraries=op_libraries,
+            config={"session.disable_prepacking": str(int(size > _PREPACKING_LIMIT_BYTES))},
+        )
+
+    def run(self, batch: Batch) -> dict[str, list[Array]]:
+        """Each site's non-empty values in this call: several in a loop, none in a branch not taken."""
+        outputs = self._session.run(batch.feeds)
+        found = {
+            name: _unpack(outputs[outlet]) if nested else [outputs[outlet]]
+            for name, (outlet, nested) in self._taps.items()
+        }
+        return {name: [_real_samples(x, batch) for x in xs if x.size] for name, xs in found.items()}
+
+
+def real_tokens(x: Array, axis: int | None, batch: Batch) -> Array:
+    """Drop padding from a tensor that has one row of channels for each token."""
+    mask = batch.token_mask
+    if mask is None or axis != -1 or mask.all() or not mask.any():
+        return x
+    if x.shape[:-1] not in (mask.shape, (mask.size,)):
+        return x
+    rows: Array = x.reshape(mask.size, -1)[mask.ravel()]
+    return rows
+
+
+def _real_samples(x: Array, batch: Batch) -> Array:
+    """Drop the repeats that fill up a fixed batch size."""
+    fed = 1 if batch.whole_call else len(next(iter(batch.feeds.values())))
+    if fed <= batch.count or not x.ndim or len(x) % fed:
+        return x
+    return x[: len(x) // fed * batch.count]
+
+
+def _all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from (*graph.inputs, *graph.initializers.values())
+        yield from (value for node in graph for value in node.outputs)
+
+
+def _above_skip(editor: Editor, value: ir.Value, skip: ir.Value) -> ir.Value:
+    floor = editor.add(value, "Neg", [editor.add(value, "Relu", [skip], "probe")], "probe")
+    return editor.add(value, "Max", [value, floor], "probe")
+
+
+def _lead_out(editor: Editor, value: ir.Value, owners: dict[ir.Graph, ir.Node]) -> ir.Value | None:
+    """Pass a tensor out as records of (rank, shape, elements), which loops can concatenate."""
+    path, graph = [], graph_of(value)
+    while graph in owners:
+        path.append((graph, owners[graph]))
+        graph = graph_of(owners[graph])
+    if not all(is_op(owner, "If", "Loop") for _, owner in path):
+        return None
+    flat = editor.ints("probe", -1)
+    shape = editor.add(value, "Shape", [value], "probe")
+    header = editor.add(
+        value, "Concat", [editor.add(value, "Shape", [shape], "probe"), shape], "probe", axis=0
+    )
+    parts = [
+        editor.add(value, "Cast", [header], "probe", to=ir.DataType.FLOAT),
+        editor.add(value, "Reshape", [value, flat], "probe"),
+    ]
+    records = editor.add(value, "Concat", parts, "probe", axis=0)
+    nothing = editor.constant("probe", np.zeros(0, np.float32))
+    for body, owner in path:
+        records.type = _FLOATS
+        leave = _leave_branch if owner.op_type == "If" else _leave_loop
+        records = leave(editor, owner, body, records, nothing)
+    return records
+
+
+def _leave_branch(
+    editor: Editor, owner: ir.Node, body: ir.Graph, records: ir.Value, nothing: ir.Value
+) -> ir.Value:
+    for branch in bodies_of(owner):
+        result = records
+        if branch is not body:
+            result = editor.add(branch.outputs[0], "Identity", [nothing], "probe")
+            result.type = _FLOATS
+        branch.outputs.append(result)
+    owner.resize_outputs(len(owner.outputs) + 1)
+    owner.outputs[-1].name = editor.fresh("probe")
+    return owner.outputs[-1]
+
+
+def _leave_loop(
+    editor: Editor, owner: ir.Node, body: ir.Graph, records: ir.Value, nothing: ir.Value
+) -> ir.Value:
+    carried = len(body.inputs) - 2
+    earlier = ir.Value(name=editor.fresh("probe"), type=_FLOATS)
+    joined = editor.add(records, "Concat", [earlier, records], "probe", axis=0)
+    joined.type = _FLOATS
+    body.inputs.append(earlier)
+    body.outputs.insert(1 + carried, joined)
+    owner.resize_inputs(3 + carried)
+    owner.replace_input_with(2 + carried, nothing)
+    # Carried values come before scan outputs, so each scan output moves up one place.
+    owner.resize_outputs(len(body.outputs) - 1)
+    for value in owner.outputs:
+        value.name = value.name or editor.fresh("probe")
+    for index in range(len(owner.outputs) - 1, carried, -1):
+        editor.move_readers(owner.outputs[index - 1], owner.outputs[index])
+    return owner.outputs[carried]
+
+
+def _unpack(records: Array) -> list[Array]:
+    arrays = []
+    while records.size:
+        start = 1 + int(records[0])
+        shape = [int(size) for size in records[1:start]]
+        arrays.append(records[start : start + math.prod(shape)].reshape(shape))
+        records = records[start + math.prod(shape) :]
+    return arrays

@@ -1,0 +1,90 @@
+"""A calibration: the statistics of one model's tensors, and where they came from."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from qtool.calibration.statistics import TensorStatistics
+from qtool.errors import QtoolError
+
+DIGEST_MODULUS = 1 << 256
+
+
+@dataclass(frozen=True)
+class Part:
+    """One run over some data."""
+
+    samples: int
+    digest: int
+    """The sum of the calls' hashes, so that shards add up to the digest of the whole."""
+    shard: tuple[int, int] | None = None
+
+
+@dataclass
+class Calibration:
+    model_sha256: str
+    normaliser_version: int
+    parts: list[Part] = field(default_factory=list)
+    tensors: dict[str, TensorStatistics] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> int:
+        return sum(part.samples for part in self.parts)
+
+    @property
+    def data_digest(self) -> str:
+        return f"{_total(self.parts).digest:064x}"
+
+    def merge(self, other: "Calibration", source: str) -> None:
+        """Take in `other`, which is used up; `source` names it in errors."""
+        if other.model_sha256 != self.model_sha256:
+            raise QtoolError(
+                f"{source} was calibrated on another model than the files before it. "
+                "Merge the calibrations of one model only."
+            )
+        if other.normaliser_version != self.normaliser_version:
+            raise QtoolError(
+                f"{source} was made by another release of qtool than the files before it. "
+                "Calibrate every shard with one release."
+            )
+        for part in other.parts:
+            self._check_is_new(part, source)
+        self.parts = _joined([*self.parts, *other.parts])
+        for name, statistics in other.tensors.items():
+            if name in self.tensors:
+                self.tensors[name].merge(statistics)
+            else:
+                self.tensors[name] = statistics
+
+    def warn_of_missing_shards(self) -> None:
+        shards = [part.shard for part in self.parts if part.shard]
+        if shards:
+            logging.getLogger("qtool").warning(
+                "The calibration holds %d of %d shards. `qtool merge` joins it with the rest.",
+                len(shards),
+                shards[0][1],
+            )
+
+    def _check_is_new(self, part: Part, source: str) -> None:
+        for own in self.parts:
+            if own.shard and part.shard and own.shard[1] != part.shard[1]:
+                raise QtoolError(
+                    f"{source} is one of {part.shard[1]} shards and an earlier file one of "
+                    f"{own.shard[1]}, so their samples may overlap. Use one --shard count."
+                )
+            same_samples = not (own.shard and part.shard) and own.digest == part.digest
+            if same_samples or (part.shard and own.shard == part.shard):
+                what = f"shard {part.shard[0]}/{part.shard[1]}" if part.shard else "the samples"
+                raise QtoolError(f"{source} repeats {what} of an earlier file. Leave it out.")
+
+
+def _total(parts: Sequence[Part]) -> Part:
+    return Part(sum(p.samples for p in parts), sum(p.digest for p in parts) % DIGEST_MODULUS)
+
+
+def _joined(parts: list[Part]) -> list[Part]:
+    """A complete set of shards becomes the part that a single run would have made."""
+    shards = [part for part in parts if part.shard]
+    if shards and shards[0].shard and len(shards) == shards[0].shard[1]:
+        parts = [*(part for part in parts if not part.shard), _total(shards)]
+    return sorted(parts, key=lambda part: (part.shard or (0, 0), part.digest))

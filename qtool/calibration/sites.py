@@ -1,0 +1,74 @@
+"""Which tensors a calibration observes: all that any quantization of the model might quantize."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qtool.graph.layers import Layer
+from qtool.graph.query import is_op, sole_consumer
+from qtool.graph.roles import Role, clamp_bounds, data_inputs, keeps_axes, role_of
+
+
+@dataclass(frozen=True)
+class Site:
+    axis: int | None = None
+    per_call: bool = False
+    """The ranges of single calls are kept too, to tell what dynamic quantization would gain."""
+    skip: ir.Value | None = None
+    """The other term of `Relu(value + skip)`. Whatever lies below `-skip` gives the same zero,
+    so the range need not cover it."""
+
+
+def after_clamp(value: ir.Value) -> ir.Value:
+    """Where a result is quantized: behind its Relu or Clip, if nothing else reads it."""
+    clamp = sole_consumer(value)
+    return clamp.outputs[0] if clamp is not None and role_of(clamp) is Role.CLAMP else value
+
+
+def chain_nodes(model: ir.Model, layers: list[Layer]) -> list[ir.Node]:
+    """The nodes, in order, that int8 could reach from one of these layers on its way to another."""
+    available = {layer.input for layer in layers}
+    available.update(layer.output for layer in layers if layer.is_conv)
+    reachable = []
+    for node in model.graph.all_nodes():
+        if role_of(node) is not None and available.issuperset(data_inputs(node)):
+            reachable.append(node)
+            available.update(node.outputs)
+    wanted = {layer.input for layer in layers}
+    chain = []
+    for node in reversed(reachable):
+        if not wanted.isdisjoint(node.outputs):
+            chain.append(node)
+            wanted.update(data_inputs(node))
+    return chain[::-1]
+
+
+def find_sites(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, Site]:
+    sites: dict[ir.Value, Site] = {}
+    for layer in layers:
+        sites.setdefault(layer.input, Site(layer.channel_axis, per_call=not layer.is_conv))
+    axes = {value: site.axis for value, site in sites.items()}
+    for layer in layers:
+        if layer.is_conv:
+            axes[layer.output] = layer.channel_axis
+            result = after_clamp(layer.output)
+            sites.setdefault(result, Site(layer.channel_axis, skip=_skip_term(result)))
+    for node in chain_nodes(model, layers):
+        axis = axes.get(data_inputs(node)[0]) if keeps_axes(node) else None
+        for value in node.outputs:
+            axes.setdefault(value, axis)
+        if role_of(node) is not Role.MOVE:
+            sites.setdefault(after_clamp(node.outputs[0]), Site(axis))
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT:
+            sites.setdefault(value, Site())
+    return sites
+
+
+def _skip_term(value: ir.Value) -> ir.Value | None:
+    add = sole_consumer(value, "Add")
+    clamp = None if add is None else sole_consumer(add.outputs[0])
+    if add is None or clamp is None or not is_op(clamp, "Relu", "Clip"):
+        return None
+    bounds = clamp_bounds(clamp)
+    return add.inputs[add.inputs[0] is value] if bounds and bounds[0] == 0 else None

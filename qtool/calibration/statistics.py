@@ -1,0 +1,111 @@
+"""What is known about one tensor. The result is the same in any order, and however it is sharded."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qtool.calibration import exact_sum
+from qtool.kernels.statistics import BINS, channel_moments, count_bins, key_of
+from qtool.signature import Array
+
+MAX_CHANNELS = 1 << 16
+KEPT_CALLS = 32
+
+
+@dataclass
+class TensorStatistics:
+    axis: int | None
+    """The channel axis, counted from the end. With None, the whole tensor is one channel."""
+    low: Array
+    high: Array
+    sums: Array
+    """Exact accumulators (channel, 2, limb) of the values and of their squares."""
+    counts: Array
+    """Histograms (channel, sign, bin), as `qtool.kernels.statistics` defines them."""
+    elements: int = 0
+    """All that were computed, padding tokens included; the statistics leave padding out."""
+    finite: bool = True
+    call_ranges: dict[int, Array] = field(default_factory=dict)
+    """Each channel's low and high in single calls: those with the lowest hashes of their feeds."""
+
+    @classmethod
+    def empty(cls, axis: int | None, channels: int) -> "TensorStatistics":
+        return cls(
+            axis,
+            low=np.full(channels, np.inf, np.float32),
+            high=np.full(channels, -np.inf, np.float32),
+            sums=np.zeros((channels, 2, exact_sum.LIMBS), np.int64),
+            counts=np.zeros((channels, 2, BINS), np.int64),
+        )
+
+    @classmethod
+    def suited_to(cls, x: Array, axis: int | None) -> "TensorStatistics":
+        if axis is None or x.ndim < -axis or x.shape[axis] > MAX_CHANNELS:
+            return cls.empty(None, 1)
+        return cls.empty(axis, x.shape[axis])
+
+    @property
+    def channels(self) -> int:
+        return len(self.low)
+
+    @property
+    def top_keys(self) -> Array:
+        return key_of(np.maximum(np.maximum(-self.low, self.high), np.float32(0)))
+
+    def observe(self, x: Array, call: int | None = None) -> None:
+        """Take in one non-empty float32 array; with `call`, also remember its own ranges."""
+        if self.axis is not None and (x.ndim < -self.axis or x.shape[self.axis] != self.channels):
+            self._pool_channels()
+        outer = 1 if self.axis is None else math.prod(x.shape[: self.axis])
+        x = np.ascontiguousarray(x).reshape(outer, self.channels, -1)
+        with np.errstate(over="ignore"):
+            moments = channel_moments(x).astype(np.float32)
+        if not np.isfinite(moments).all():
+            self.finite = False
+            return
+        self._widen(moments[0], moments[1])
+        exact_sum.add(self.sums, np.ascontiguousarray(moments[2:].T))
+        count_bins(x, self.top_keys, self.counts)
+        if call is not None:
+            self._keep({call: moments[:2].copy()})
+
+    def merge(self, other: "TensorStatistics") -> None:
+        """Take in `other`, which is used up."""
+        if (self.axis, self.channels) != (other.axis, other.channels):
+            self._pool_channels()
+            other._pool_channels()
+        self._widen(other.low, other.high)
+        other._widen(self.low, self.high)
+        self.sums += other.sums
+        self.counts += other.counts
+        self.elements += other.elements
+        self.finite &= other.finite
+        self._keep(other.call_ranges)
+
+    def _keep(self, ranges: dict[int, Array]) -> None:
+        self.call_ranges = dict(sorted({**self.call_ranges, **ranges}.items())[:KEPT_CALLS])
+
+    def _widen(self, low: Array, high: Array) -> None:
+        """Extend the ranges, sliding each histogram's window up to its channel's new top."""
+        before = self.top_keys
+        # Adding zero turns -0.0 into 0.0, which would otherwise depend on the order.
+        self.low = np.minimum(self.low, low) + np.float32(0)
+        self.high = np.maximum(self.high, high) + np.float32(0)
+        rise = np.minimum(self.top_keys - before, BINS - 2)
+        for step in np.unique(rise[rise > 0]):
+            rows = np.flatnonzero(rise == step)
+            old = self.counts[rows]
+            self.counts[rows, :, 1] = old[..., 1 : step + 2].sum(-1)
+            self.counts[rows, :, 2 : BINS - step] = old[..., step + 2 :]
+            self.counts[rows, :, BINS - step :] = 0
+
+    def _pool_channels(self) -> None:
+        """For a tensor whose channel count turns out to vary."""
+        self._widen(self.low.min(keepdims=True), self.high.max(keepdims=True))
+        self.axis, self.low, self.high = None, self.low[:1], self.high[:1]
+        self.sums, self.counts = self.sums.sum(0)[None], self.counts.sum(0)[None]
+        self.call_ranges = {
+            call: np.array([[low.min()], [high.max()]])
+            for call, (low, high) in self.call_ranges.items()
+        }
