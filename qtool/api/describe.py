@@ -1,0 +1,65 @@
+"""A plan, as the report's `quantization` section."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+
+from qtool.evaluation.metadata import Interface
+from qtool.quantization.context import Context
+from qtool.quantization.distribution import Distribution
+from qtool.quantization.plan import Plan, Quantizer
+from qtool.report.schema import CalibrationInfo, PlannedLayer, Quantization, TensorRange
+
+_HISTOGRAM_BINS = 64
+
+
+def describe(context: Context, plan: Plan) -> Quantization:
+    calibration = context.calibration
+    sides = {"inputs": plan.inputs, "outputs": plan.outputs}
+    interface = {side: {n: asdict(q) for n, q in found.items()} for side, found in sides.items()}
+    options = asdict(context.options)
+    return Quantization(
+        options={key: list(v) if isinstance(v, tuple) else v for key, v in options.items()},
+        calibration=calibration
+        and CalibrationInfo(samples=calibration.samples, sha256=calibration.data_digest),
+        layers=[
+            PlannedLayer(
+                name=layer.name,
+                op_type=layer.op_type,
+                treatment=layer.treatment.value,
+                reason=layer.reason,
+                macs=layer.macs or None,
+                weights=layer.weight_count,
+            )
+            for layer in plan.layers.values()
+        ],
+        ranges=list(_ranges(context, plan)),
+        interface=Interface.model_validate(interface) if any(sides.values()) else None,
+    )
+
+
+def _ranges(context: Context, plan: Plan) -> Iterator[TensorRange]:
+    """Of the static layers' inputs, as the quantized model holds them."""
+    seen = set()
+    for layer in context.layers:
+        layer_plan, distribution = plan.layers[layer.name], context.distribution(layer.input)
+        if layer_plan.input and distribution and layer.input not in seen:
+            seen.add(layer.input)
+            held = distribution.held_by(layer_plan.input_map)
+            yield _range(str(layer.input.name), held, layer_plan.input)
+
+
+def _range(name: str, held: Distribution, quantizer: Quantizer) -> TensorRange:
+    low, high = float(held.low.min()), float(held.high.max())
+    shares = held.histogram(np.linspace(low, high, _HISTOGRAM_BINS + 1)) if high > low else []
+    total = held.statistics.counts.sum()
+    clip_low, clip_high = quantizer.bounds
+    return TensorRange(
+        tensor=name,
+        min=low,
+        max=high,
+        clip_low=clip_low,
+        clip_high=clip_high,
+        histogram=[round(share * total) for share in shares],
+    )

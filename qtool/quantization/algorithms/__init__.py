@@ -1,0 +1,1 @@
+"""Ways to make a plan more accurate, one a file."""

@@ -1,0 +1,72 @@
+"""From a layer's float parameters to int8 weights and a corrected bias."""
+
+import numpy as np
+
+from qtool.graph.layers import Layer
+from qtool.quantization.pairs import largest_pair_sums
+from qtool.quantization.plan import LayerPlan, Weights
+from qtool.signature import Array
+
+WEIGHT_LIMIT = 127
+# The bias and the sum of products each get a little under half of int32.
+_HALF_ACCUMULATOR = 0.99 * 2**30
+_LEAST_SCALE = 1e-20
+
+
+def mapped_parameters(layer: Layer, layer_plan: LayerPlan) -> tuple[Array, Array | None]:
+    """The float filters and bias that read and write the tensors as the output model holds them."""
+    filters, bias = layer.filters(), layer.bias()
+    groups = len(filters)
+    if (source := layer_plan.input_map) is not None:
+        if source.shift.any():
+            bias = (0 if bias is None else bias) + response(filters, source.shift)
+        filters = filters * source.scale.reshape(groups, 1, -1, 1)
+    if (result := layer_plan.output_map) is not None:
+        if bias is not None or result.shift.any():
+            bias = result.hold(np.zeros(layer.outputs) if bias is None else bias)
+        if (result.scale != 1).any():
+            filters = filters / result.scale.reshape(groups, -1, 1, 1)
+    return filters, bias
+
+
+def response(filters: Array, inputs: Array) -> Array:
+    """Each output's sum for inputs given by channel, or by channel and tap."""
+    groups, _, channels, taps = filters.shape
+    spread = np.broadcast_to(inputs.reshape(groups, channels, -1), (groups, channels, taps))
+    flat = filters.reshape(groups, -1, channels * taps)
+    sums: Array = flat @ spread.reshape(groups, -1, 1).astype(np.float32)
+    return sums.ravel().astype(np.float64)
+
+
+def weight_scales(
+    filters: Array, *, pair_safe: bool, per_channel: bool, bias_in_steps: Array | None = None
+) -> Array:
+    """The finest steps at which no weight, no pair and no int32 accumulator leaves its range.
+
+    `bias_in_steps` is the bias divided by the input's scale.
+    """
+    peaks = np.maximum(filters.max((2, 3)), -filters.min((2, 3)))
+    if pair_safe:
+        peaks = np.maximum(peaks, largest_pair_sums(filters))
+    scale = peaks.ravel().astype(np.float64) / WEIGHT_LIMIT
+    depth = filters.shape[2] * filters.shape[3]
+    if 255 * WEIGHT_LIMIT * depth > _HALF_ACCUMULATOR:
+        # Rounding at most doubles a magnitude.
+        scale = np.maximum(scale, 2 * 255 * np.abs(filters).sum((2, 3)).ravel() / _HALF_ACCUMULATOR)
+    if bias_in_steps is not None:
+        scale = np.maximum(scale, np.abs(bias_in_steps) / _HALF_ACCUMULATOR)
+    scale = np.maximum(scale, _LEAST_SCALE)
+    return np.asarray(scale if per_channel else scale.max(), np.float32)
+
+
+def round_to_nearest(filters: Array, scale: Array) -> Weights:
+    steps = filters / (scale.reshape(*filters.shape[:2], 1, 1) if scale.ndim else scale)
+    return Weights(np.rint(steps, out=steps).astype(np.int8), scale)
+
+
+def corrected_bias(filters: Array, bias: Array | None, weights: Weights, mean: Array) -> Array:
+    """Takes away the constant part of the weights' error: its response to the input's mean."""
+    error = weights.dequantized()
+    error -= filters
+    corrected: Array = (0 if bias is None else bias) - response(error, mean)
+    return corrected

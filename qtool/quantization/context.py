@@ -1,0 +1,65 @@
+"""Everything that planning reads."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.calibration.record import Calibration
+from qtool.graph.layers import Layer, find_layers
+from qtool.quantization.distribution import Distribution
+from qtool.quantization.options import QuantizeOptions
+from qtool.quantization.targets import TARGETS, Target
+from qtool.signature import Array
+
+
+@dataclass(eq=False)
+class Context:
+    """Planning never changes the normalised `model`, so one context serves many plans."""
+
+    model: ir.Model
+    calibration: Calibration | None
+    options: QuantizeOptions
+    _distributions: dict[str, Distribution] = field(default_factory=dict, init=False)
+    _gains: dict[Layer, Array] = field(default_factory=dict, init=False)
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.options.target]
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return find_layers(self.model)
+
+    @cached_property
+    def layer_at(self) -> dict[ir.Node, Layer]:
+        """A layer by its node, and by its bias Add."""
+        return {
+            node: layer for layer in self.layers for node in (layer.node, layer.bias_add) if node
+        }
+
+    def distribution(self, value: ir.Value) -> Distribution | None:
+        """None for a tensor that no sample reached, or that held an infinity or NaN."""
+        name = str(value.name)
+        statistics = self.calibration.tensors.get(name) if self.calibration else None
+        if statistics is None or not statistics.finite:
+            return None
+        if name not in self._distributions:
+            self._distributions[name] = Distribution.of(statistics)
+        return self._distributions[name]
+
+    def by_channel(self, value: ir.Value, axis: int, channels: int) -> Distribution | None:
+        """The distribution, if it was recorded along these channels."""
+        found = self.distribution(value)
+        return found if found and (found.axis, found.channels) == (axis, channels) else None
+
+    def input_of(self, layer: Layer) -> Distribution | None:
+        return self.by_channel(layer.input, layer.channel_axis, layer.inputs)
+
+    def gain_of(self, layer: Layer) -> Array:
+        """How much of each input channel's noise power reaches a layer's outputs."""
+        if layer not in self._gains:
+            filters = layer.filters()
+            self._gains[layer] = np.einsum("goit,goit->gi", filters, filters).ravel().astype(float)
+        return self._gains[layer]

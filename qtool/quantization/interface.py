@@ -1,0 +1,52 @@
+"""Quantized model inputs and outputs, for callers that hold 8-bit data themselves."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.errors import QtoolError
+from qtool.quantization.context import Context
+from qtool.quantization.plan import Plan, Quantizer
+from qtool.quantization.ranges import full_range, quantizer_for
+
+
+def plan_interface(context: Context, plan: Plan) -> None:
+    graph, options = context.model.graph, context.options
+    plan.inputs = _quantizers(context, plan, graph.inputs, options.input_type, "input")
+    plan.outputs = _quantizers(context, plan, graph.outputs, options.output_type, "output")
+
+
+def _quantizers(
+    context: Context, plan: Plan, values: Sequence[ir.Value], dtype: str, side: str
+) -> dict[str, Quantizer]:
+    if dtype == "float":
+        return {}
+    if context.calibration is None:
+        raise QtoolError(f"--{side}-type needs calibrated ranges. Add --data or --calibration.")
+    if context.target.symmetric and dtype != context.target.activation_type:
+        raise QtoolError(
+            f"The {context.target.name} target takes no {dtype} tensors. "
+            f"Use --{side}-type {context.target.activation_type}."
+        )
+    floats = [value for value in values if value.dtype == ir.DataType.FLOAT]
+    if not floats and not any(value.dtype and value.dtype.numpy() == dtype for value in values):
+        raise QtoolError(f"The model has no float32 {side} to quantize. Leave out --{side}-type.")
+    quantizers = {}
+    for value in floats:
+        name, distribution = str(value.name), context.distribution(value)
+        if distribution is None:
+            raise QtoolError(
+                f"The {side} {name!r} was empty or not finite in calibration, so it has no range. "
+                f"Leave out --{side}-type."
+            )
+        if name in plan.tensors and name not in plan.restored:
+            # The same grid as inside the model, so that nothing is rounded twice.
+            inner = plan.tensors[name].quantizer
+            offset = int(np.iinfo(dtype).min) - int(np.iinfo(inner.dtype).min)
+            quantizers[name] = replace(inner, zero_point=inner.zero_point + offset, dtype=dtype)
+        else:
+            symmetric = context.target.symmetric
+            quantizers[name] = quantizer_for(*full_range(distribution), dtype, symmetric=symmetric)
+    return quantizers

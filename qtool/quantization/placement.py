@@ -1,0 +1,238 @@
+"""Which tensors are quantized, and with what range.
+
+A static layer needs its input quantized, and a Conv its result. The operators between two such
+layers stay in int8 where the statistics show that this is harmless. All else is float.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.calibration.sites import after_clamp, chain_nodes
+from qtool.graph.layers import Layer
+from qtool.graph.query import attribute, is_op, sole_consumer
+from qtool.graph.roles import Role, data_inputs, role_of
+from qtool.quantization.algorithms.noise import decibels
+from qtool.quantization.context import Context
+from qtool.quantization.distribution import Distribution
+from qtool.quantization.plan import ChannelMap, Plan, Quantizer, TensorPlan, Treatment
+from qtool.quantization.ranges import LEVELS, Range, choose_range, full_range, quantizer_for
+from qtool.signature import Array
+
+_HARMLESS_DB = 20.0
+_EVEN_CHANNELS_DB = 30.0
+_SIGMOID_REACH = 9.0  # beyond it, sigmoid is flat and SiLU zero, to well within one code
+_UNBOUNDED = (-np.inf, np.inf)
+
+
+class Placement:
+    def __init__(self, context: Context, plan: Plan, excluded: Collection[ir.Node]) -> None:
+        self._context, self._plan, self._excluded = context, plan, excluded
+        self._static = [
+            layer
+            for layer in context.layers
+            if plan.layers[layer.name].treatment is Treatment.STATIC
+        ]
+        self._direct = {
+            layer.node: layer
+            for layer in self._static
+            if not plan.layers[layer.name].maps_own_input and layer.name not in plan.byte_inputs
+        }
+        self._chain: list[ir.Node] = []
+
+    def place(self) -> None:
+        target = self._context.target
+        results = {after_clamp(x.output): x for x in self._static if x.op_type == "Conv"}
+        if target.quantizes_results:
+            results = {value: x for value, x in results.items() if self._can_requantize(value, x)}
+            self._chain = self._int8_chain(results)
+            for value, layer in results.items():
+                self._even_out(value, layer)
+                self._quantize(value, is_result=True)
+        for node in self._chain:
+            self._extend(node)
+        for layer in self._static:
+            if layer.name not in self._plan.byte_inputs:
+                self._plan.layers[layer.name].input = self._input_quantizer(layer)
+        if not target.quantizes_results:
+            self._share_skips(results)
+
+    def _held(self, value: ir.Value) -> Distribution | None:
+        distribution = self._context.distribution(value)
+        return distribution and distribution.held_by(self._plan.maps.get(str(value.name)))
+
+    def _can_requantize(self, value: ir.Value, layer: Layer) -> bool:
+        if self._context.distribution(value) is not None:
+            return True
+        layer_plan = self._plan.layers[layer.name]
+        layer_plan.treatment = Treatment.WEIGHT_ONLY
+        layer_plan.reason = "its result held an infinity or NaN"
+        self._static.remove(layer)
+        self._direct.pop(layer.node, None)
+        return False
+
+    def _int8_chain(self, results: Collection[ir.Value]) -> list[ir.Node]:
+        inputs = {layer.input for layer in self._direct.values()}
+        nodes = [
+            node
+            for node in chain_nodes(self._context.model, self._static)
+            if node not in self._excluded and self._is_harmless(node)
+        ]
+        while True:
+            # What is quantized for a layer anyway may join a chain, but only a result starts one.
+            made, forward = set(results), []
+            for node in nodes:
+                sources = data_inputs(node)
+                if made.intersection(sources) and all(v in made or v in inputs for v in sources):
+                    forward.append(node)
+                    made.add(
+                        node.outputs[0]
+                        if role_of(node) is Role.MOVE
+                        else after_clamp(node.outputs[0])
+                    )
+                    made.update(node.outputs[1:])
+            wanted, kept = set(inputs), []
+            for node in reversed(forward):
+                if wanted.intersection((*node.outputs, after_clamp(node.outputs[0]))):
+                    kept.append(node)
+                    wanted.update(data_inputs(node))
+            if len(kept) == len(nodes):
+                return nodes
+            nodes = kept[::-1]
+
+    def _is_harmless(self, node: ir.Node) -> bool:
+        if role_of(node) is Role.MOVE:
+            return True
+        result = self._held(after_clamp(node.outputs[0]))
+        if result is None:
+            return False
+        parts = [self._held(value) for value in data_inputs(node)] if is_op(node, "Concat") else []
+        if not parts and self._readers(after_clamp(node.outputs[0])):
+            return True  # it is quantized for that layer in any case
+        noise = _rounding_noise(choose_range(result, self._context.options))
+        powers = [float(d.power.mean()) for d in (result, *parts) if d is not None]
+        return all(power == 0 or decibels(power / noise) >= _HARMLESS_DB for power in powers)
+
+    def _extend(self, node: ir.Node) -> None:
+        self._plan.int8_nodes.add(str(node.name))
+        quantizers = [self._quantize(value) for value in data_inputs(node)]
+        if role_of(node) is Role.MOVE:
+            for value in node.outputs:
+                self._plan.tensors[str(value.name)] = TensorPlan(quantizers[0], is_result=True)
+        else:
+            self._quantize(after_clamp(node.outputs[0]), is_result=True)
+
+    def _even_out(self, value: ir.Value, layer: Layer) -> None:
+        """Give each channel the whole range, where a result returns to float and needs that."""
+        name = str(value.name)
+        distribution = self._context.by_channel(value, layer.channel_axis, layer.outputs)
+        if distribution is None or name in self._plan.maps or not self._leaves_int8(value):
+            return
+        if any(node in self._chain or node in self._context.layer_at for node in value.consumers()):
+            return
+        if value is not layer.output or not self._context.options.rescale:
+            return
+        if self._bounds(value) != _UNBOUNDED or not self._context.options.per_channel:
+            return
+        extent = np.maximum(-distribution.low, distribution.high)
+        if not extent.any():
+            return
+        weakest = float(distribution.power[extent > 0].min())
+        if decibels(weakest / _rounding_noise(full_range(distribution))) < _EVEN_CHANNELS_DB:
+            scale = np.minimum(2 * np.where(extent > 0, extent, extent.max()) / extent.max(), 1)
+            channel_map = ChannelMap.near(np.maximum(scale, 2.0**-20))
+            self._plan.maps[name] = self._plan.layers[layer.name].output_map = channel_map
+            self._plan.restored.add(name)
+
+    def _input_quantizer(self, layer: Layer) -> Quantizer:
+        if layer.node in self._direct:
+            return self._quantize(layer.input)
+        distribution = self._context.distribution(layer.input)
+        assert distribution is not None
+        readers = [x for x in self._static if x.input is layer.input and x.node not in self._direct]
+        shared = self._plan.layers[readers[0].name].input
+        held = distribution.held_by(self._plan.layers[layer.name].input_map)
+        return shared or self._quantizer(self._range(held, readers))
+
+    def _quantize(self, value: ir.Value, *, is_result: bool = False) -> Quantizer:
+        name = str(value.name)
+        if name not in self._plan.tensors:
+            held = self._held(value)
+            assert held is not None
+            bounds = self._bounds(value)
+            if self._context.options.method == "auto" and is_result and self._leaves_int8(value):
+                # Rare large values, such as a detector's few confident scores, are what counts.
+                low, high = np.clip(full_range(held), *bounds).tolist()
+            else:
+                low, high = self._range(held, self._readers(value), bounds)
+            self._plan.tensors[name] = TensorPlan(self._quantizer((low, high)), is_result)
+        return self._plan.tensors[name].quantizer
+
+    def _range(self, held: Distribution, readers: list[Layer], bounds: Range = _UNBOUNDED) -> Range:
+        return choose_range(
+            held,
+            self._context.options,
+            importance=self._importance(held, readers),
+            bounds=bounds,
+            symmetric=self._context.target.symmetric,
+        )
+
+    def _importance(self, held: Distribution, readers: list[Layer]) -> Array | None:
+        """An error in the held tensor counts as it does in the original, and as its readers weigh it."""
+        weights = np.ones(held.channels)
+        if readers and all(self._context.input_of(layer) for layer in readers):
+            gains = [self._context.gain_of(layer) for layer in readers]
+            weights = np.sum([gain / max(gain.sum(), 1e-30) for gain in gains], axis=0)
+        if held.channel_map is not None:
+            weights = weights * np.square(held.channel_map.scale, dtype=np.float64)
+        return weights if weights.any() else None
+
+    def _quantizer(self, chosen: Range) -> Quantizer:
+        target = self._context.target
+        return quantizer_for(*chosen, target.activation_type, symmetric=target.symmetric)
+
+    def _readers(self, value: ir.Value) -> list[Layer]:
+        return [self._direct[node] for node in value.consumers() if node in self._direct]
+
+    def _leaves_int8(self, value: ir.Value) -> bool:
+        def stays(node: ir.Node) -> bool:
+            return node in self._chain or node in self._context.layer_at or is_op(node, "Shape")
+
+        return value.is_graph_output() or not all(map(stays, value.consumers()))
+
+    @staticmethod
+    def _bounds(value: ir.Value) -> Range:
+        """The interval outside which a tensor's readers cannot tell values apart."""
+        readers = list(value.consumers())
+        gate = next((n for n in readers if is_op(n, "Sigmoid", "HardSigmoid", "HardSwish")), None)
+        if gate is None or value.is_graph_output():
+            return _UNBOUNDED
+        low, high = -_SIGMOID_REACH, _SIGMOID_REACH
+        if gate.op_type == "HardSwish":
+            low, high = -3.0, np.inf
+        elif gate.op_type == "HardSigmoid":
+            slope, offset = attribute(gate, "alpha", 0.2), attribute(gate, "beta", 0.5)
+            if slope <= 0 or not 0 <= offset <= 1:
+                return _UNBOUNDED
+            low, high = -offset / slope, (1 - offset) / slope
+        product = sole_consumer(gate.outputs[0], "Mul")
+        if product is not None and set(readers) == {gate, product}:
+            return low, np.inf
+        # A score that leaves the model keeps its small values: they may be ranked.
+        return (low, high) if readers == [gate] and product is not None else _UNBOUNDED
+
+    def _share_skips(self, results: Collection[ir.Value]) -> None:
+        """A runtime fuses a residual Add into its Conv if the other term is quantized too."""
+        for value in results:
+            add = sole_consumer(value, "Add")
+            if add is None or add in self._excluded or str(add.name) in self._plan.int8_nodes:
+                continue
+            skip = add.inputs[add.inputs[0] is value]
+            if skip is not None and self._held(skip) is not None:
+                self._quantize(skip)
+                self._plan.int8_nodes.add(str(add.name))
+
+
+def _rounding_noise(chosen: Range) -> float:
+    return max(((chosen[1] - chosen[0]) / LEVELS) ** 2 / 12, 1e-60)

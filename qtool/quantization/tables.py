@@ -1,0 +1,69 @@
+"""Embedding tables: int8 with a scale for each row, and stored once when a layer is tied to one."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.layers import Layer
+from qtool.graph.query import attribute, is_op, weight_of
+from qtool.quantization.algorithms.rounding import round_to_nearest, weight_scales
+from qtool.quantization.context import Context
+from qtool.quantization.plan import LayerPlan, Plan, TablePlan, Treatment
+from qtool.quantization.selection import Overrides
+
+# Smaller tables, as for positions, add their error to every token and save next to nothing.
+_LEAST_SHARE_OF_WEIGHTS = 0.02
+_LEAST_WIDTH = 8  # each row's scale takes four bytes
+
+
+def plan_tables(
+    context: Context, plan: Plan, excluded: Mapping[ir.Node, str], overrides: Overrides
+) -> None:
+    """Runs after the layers have their weights, which a tied table shares."""
+    constants = context.model.graph.initializers.values()
+    total = sum(value.const_value.size for value in constants if value.const_value is not None)
+    done: dict[ir.Value | None, tuple[TablePlan, str]] = {}
+    for node in context.model.graph.all_nodes():
+        table = weight_of(node, 0) if is_op(node, "Gather") else None
+        if table is None or len(table.shape) != 2 or attribute(node, "axis", 0) not in (0, -2):
+            continue
+        name, source = str(node.name), node.inputs[0]
+        wanted, reason = overrides.get(name, (None, ""))
+        if wanted is not Treatment.FLOAT:
+            reason = excluded.get(node) or _why_float(context, table, total)
+        if not reason and source not in done:
+            done[source] = _tied(context, plan, table) or (_own(table), "an embedding table")
+        if not reason:
+            plan.tables[name], reason = done[source]
+        treatment = Treatment.WEIGHT_ONLY if name in plan.tables else Treatment.FLOAT
+        plan.layers[name] = LayerPlan(name, node.op_type, treatment, reason, table.size)
+
+
+def _why_float(context: Context, table: ir.TensorProtocol, total: int) -> str:
+    if not context.target.int8_tables:
+        return f"the {context.target.name} target looks up float tables only"
+    if table.size < _LEAST_SHARE_OF_WEIGHTS * total or table.shape.numpy()[1] < _LEAST_WIDTH:
+        return "a small table: int8 would save little"
+    return "" if np.isfinite(table.numpy()).all() else "the table holds an infinity or NaN"
+
+
+def _own(table: ir.TensorProtocol) -> TablePlan:
+    rows = table.numpy()[None, :, :, None]
+    return TablePlan(round_to_nearest(rows, weight_scales(rows, pair_safe=False, per_channel=True)))
+
+
+def _tied(context: Context, plan: Plan, table: ir.TensorProtocol) -> tuple[TablePlan, str] | None:
+    for layer in context.layers:
+        layer_plan = plan.layers[layer.name]
+        if layer_plan.weights and layer_plan.output_map is None and _holds(layer, table):
+            shared = TablePlan(layer_plan.weights, layer_plan.input_map)
+            return shared, f"an embedding table, stored once with {layer.name}"
+    return None
+
+
+def _holds(layer: Layer, table: ir.TensorProtocol) -> bool:
+    """By value, since exporters often write a tied table twice."""
+    if layer.is_conv or layer.is_stacked or (layer.outputs, layer.inputs) != table.shape.numpy():
+        return False
+    return np.array_equal(layer.filters()[0, :, :, 0], table.numpy())
