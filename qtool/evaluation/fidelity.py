@@ -10,7 +10,7 @@ from qtool.evaluation.results import MAX_SQNR_DB, Interval, OutputResult
 from qtool.evaluation.samples import Sample
 from qtool.signature import Array
 
-_SIGNAL, _NOISE, _COSINE, _VECTORS, _AGREED, _COMPARED = range(6)
+_SIGNAL, _NOISE, _COSINE, _VECTORS, _AGREED, _COMPARED, _NOT_ZERO = range(7)
 _BLOCK = 1 << 17  # elements: a block's error stays in the cache, and its float32 sums precise
 
 
@@ -29,7 +29,7 @@ class Fidelity:
         self.undefined_samples = 0
         """Where the float model itself gave NaN."""
         self._is_float = is_float
-        self._sums = GroupedSums(6)
+        self._sums = GroupedSums(7)
         self._channels: GroupedSums | None = GroupedSums(2, layout.channels)
         self._broken = self._not_finite = 0
 
@@ -43,10 +43,12 @@ class Fidelity:
         self._broken += not same_shape
         expected = self.layout.rows(reference, sample)
         actual = self.layout.rows(quantized, sample) if same_shape else np.zeros_like(expected)
-        values = np.zeros(6)
+        values = np.zeros(7)
         values[_COMPARED] = len(expected) if same_shape else max(len(expected), 1)
         if same_shape and expected.size:
-            values[_AGREED] = np.sum(self.layout.answers(expected) == self.layout.answers(actual))
+            answers = self.layout.answers(expected)
+            values[_AGREED] = np.sum(answers == self.layout.answers(actual))
+            values[_NOT_ZERO] = np.count_nonzero(answers)
         if self._is_float and expected.size:
             signal, noise, overlap = self._powers(expected, actual)
             values[_SIGNAL], values[_NOISE] = signal.sum(), noise.sum()
@@ -72,7 +74,11 @@ class Fidelity:
     def result(self, level: float) -> OutputResult:
         total = self._sums.total
         found: dict[str, object] = {"broken_samples": self._broken + self._not_finite}
-        if total[_COMPARED]:
+        # One number that never crosses zero is a quantity, and would agree whatever its value.
+        one_sided = self.layout.channels == 1 and total[_NOT_ZERO] in (0, total[_COMPARED])
+        if total[_COMPARED] and not (
+            one_sided and self._is_float and not self.layout.probabilities
+        ):
             agreement = _agreement(total)
             bounds = interval(agreement, self._sums.replicates(_agreement), level, total[_COMPARED])
             kind = "threshold" if self.layout.channels == 1 else "top1"

@@ -25,8 +25,8 @@ def labelled_rows(sample: Sample, layout: Layout) -> tuple[Array, Array, Array]:
     """Both models' rows and their labels, without padding and ignored (negative) labels."""
     reference, quantized = both(sample, layout.name)
     labels, rows = label_of(sample), layout.all_rows(reference)
-    if layout.channels > 1 and labels.size == rows.size:
-        labels = labels.reshape(rows.shape).argmax(1)
+    if layout.channels > 1 and labels.squeeze().shape == reference.squeeze().shape:
+        labels = layout.all_rows(labels.reshape(reference.shape)).argmax(1)
     if labels.dtype.kind in "US" or reference.dtype.kind in "OUS":
         return *(layout.all_rows(o).astype(str) for o in (reference, quantized)), _text(labels)
     other = layout.all_rows(quantized)

@@ -100,7 +100,7 @@ def choose_task(
     extra = [name for name in map(canonical, gated) if name not in own and is_built_in(name)]
 
     readings = [_Reading(evidence, layout, options, named) for layout in _offered(layouts, options)]
-    reading = next((r for r in readings if r.suits(named)), readings[0])
+    reading = max(readings, key=lambda each: each.fit(named))
     task, implied = reading.inferred()
     names = list(dict.fromkeys([*(named if chosen else implied), *extra]))
     if not set(names) <= set(implied) and (named or not task):
@@ -154,11 +154,13 @@ class _Reading:
             layout.name, evidence.sample, options.yolo_head, bool(asked or self._boxes)
         )
 
-    def suits(self, named: Sequence[str]) -> bool:
+    def fit(self, named: Sequence[str]) -> tuple[bool, ...]:
+        """Greater for an output more likely to be the one that the user means."""
         task, implied = self.inferred()
-        if named:
-            return named[0] in implied or task == TASK_OF.get(named[0], "classification")
-        return bool(implied) or (task is not None and not self._labels)
+        asked = any(
+            name in implied or task == TASK_OF.get(name, "classification") for name in named
+        )
+        return asked, not set(implied) <= set(LABEL_FREE), task is not None
 
     def inferred(self) -> tuple[str | None, list[str]]:
         if self.head:
@@ -249,7 +251,8 @@ class _Reading:
         image = (
             self._output.ndim > 2 and positions > 1 and label.ndim > 1 and not self.layout.tokens
         )
-        one_each = label.size == positions or (image and label.size != self._output.size)
+        like_output = label.squeeze().shape == self._output.squeeze().shape
+        one_each = label.size == positions or (image and not like_output)
         if names_classes and one_each:
             if positions == 1 or self._output.ndim <= 2 - self.layout.tokens:
                 return "classification", ranked if self._is_float else ["top1"]
