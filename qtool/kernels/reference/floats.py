@@ -4,10 +4,10 @@ import numpy as np
 
 from qtool.kernels.specs import Array, Gelu, LayerNorm
 
-LANES = 16
+LANES = 32
 LOG2_E = np.float32(1.442695)
 LOWEST = np.finfo(np.float32).min
-# Minimax fits, highest power first; csrc/vector_math.h holds the same numbers.
+# Minimax fits, highest power first; csrc/drivers/vector_math.h holds the same numbers.
 EXP2 = (0.0013264742, 0.009671518, 0.055507336, 0.24022242, 0.693147, 1.0)  # 2**x, |x| <= 0.5
 # log2 of the gate at -a, for 0 <= a <= GELU_REACH: the normal distribution, or its tanh form.
 GELU_TAIL = {
@@ -57,7 +57,7 @@ def gelu(x: Array, kind: Gelu) -> Array:
 
 
 def row_sum(x: Array, *, squares: bool = False) -> Array:
-    """Sixteen running sums of every sixteenth element, then folded in halves."""
+    """Thirty-two interleaved running sums, then folded in halves."""
     lanes = np.zeros((*x.shape[:-1], LANES), np.float32)
     for start in range(0, x.shape[-1], LANES):
         part = x[..., start : start + LANES]

@@ -1,0 +1,163 @@
+// The extension module qtool.kernels._native. Only this directory includes Python's headers.
+#include <algorithm>
+#include <functional>
+#include <memory>
+
+#include "dispatch.h"
+#include "pool.h"
+#include "read_jobs.h"
+
+namespace qtool {
+namespace {
+
+// An instruction set and the threads to run it on.
+struct Machine {
+  Machine(const char* name, size_t threads) : pool(std::make_shared<Pool>(threads)) {
+    for (const Path& path : compiled_paths()) {
+      if (path.supported && std::string(path.name) == name) isa = path.isa;
+    }
+    require(isa != nullptr, name, "cannot run here");
+  }
+
+  const Isa* isa = nullptr;
+  std::shared_ptr<Pool> pool;
+};
+
+// Room for the packed form of a [groups, columns, taps, channels] view.
+struct Packed {
+  Packed(const Isa& packer, const View& source, bool with_limits) : isa(&packer) {
+    const auto round_up = [](size_t n, size_t step) { return (n + step - 1) / step * step; };
+    const size_t* shape = source.shape;
+    require(double(shape[0]) * double(shape[1] + 64) * (double(shape[2]) * double(shape[3]) + 64) <
+                1e15, "weights", "are too large");
+    weights.groups = shape[0];
+    weights.columns = shape[1];
+    weights.depth = shape[2] * shape[3];
+    weights.padded_columns = round_up(weights.columns, packer.panel_columns);
+    weights.padded_depth = std::max(round_up(weights.depth, kUnit), kUnit);
+    values.reserve(weights.groups * weights.padded_columns * weights.padded_depth);
+    sums.reserve(weights.groups * weights.padded_columns * 4);
+    if (with_limits) limits.reserve((weights.padded_depth / kChunk + 1) * kLimitsPerChunk * 2);
+    weights.values = values.as<int8_t>();
+    weights.sums = sums.as<int32_t>();
+    weights.limits = with_limits ? limits.as<uint16_t>() : nullptr;
+  }
+
+  const Isa* isa;
+  PackedWeights weights{};
+  Buffer values, sums, limits;
+};
+
+struct Weights {
+  std::shared_ptr<Packed> packed;
+};
+
+// Work that is bound to its arrays, and runs without the GIL.
+struct Op {
+  std::vector<std::function<void()>> steps;
+  std::vector<nb::ndarray<nb::ro>> arrays;
+
+  void run() const {
+    const nb::gil_scoped_release release;
+    for (const auto& step : steps) step();
+  }
+};
+
+// `owned` is whatever else the job points into.
+template <class Job>
+Op make_op(const Machine& machine, void (*driver)(const Job&, Pool&), const Job& job,
+           Arguments& args, std::shared_ptr<void> owned = nullptr) {
+  return {{[driver, job, pool = machine.pool, owned] { driver(job, *pool); }}, args.release()};
+}
+
+template <auto Driver, auto Read>
+Op bind_job(const Machine& machine, const nb::kwargs& values) {
+  Arguments args(values);
+  return make_op(machine, machine.isa->*Driver, Read(args), args);
+}
+
+Weights pack(const Machine& machine, const nb::kwargs& values) {
+  Arguments args(values);
+  const View source = args.view("weights", 4, kBytes, kStrided);
+  const auto packed = std::make_shared<Packed>(*machine.isa, source, true);
+  const size_t survey = machine.isa->survey_bytes(packed->weights.padded_depth);
+  const Buffer surveys(survey * machine.pool->threads());
+  const nb::gil_scoped_release release;
+  machine.isa->pack({source, &packed->weights, surveys.as()}, *machine.pool);
+  return {packed};
+}
+
+Op bind_gemm(const Machine& machine, const Weights& weights, const nb::kwargs& values) {
+  Arguments args(values);
+  require(weights.packed->isa == machine.isa, "weights", "were packed for another path");
+  const GemmJob job = read_gemm(args, weights.packed->weights, false);
+  return make_op(machine, machine.isa->gemm, job, args, weights.packed);
+}
+
+// A batch of products is a GEMM in groups, whose weights are packed on every call.
+Op bind_matmul(const Machine& machine, const nb::kwargs& values) {
+  Arguments args(values);
+  const View source = args.view("weights", 4, kBytes, kStrided);
+  const auto packed = std::make_shared<Packed>(*machine.isa, source, false);
+  const GemmJob job = read_gemm(args, packed->weights, true);
+  const auto step = [machine, packed, source, job] {
+    machine.isa->pack({source, &packed->weights, nullptr}, *machine.pool);
+    machine.isa->gemm(job, *machine.pool);
+  };
+  return {{step}, args.release()};
+}
+
+Op bind_dynamic_quantize(const Machine& machine, const nb::kwargs& values) {
+  Arguments args(values);
+  DynamicQuantizeJob job = read_dynamic_quantize(args);
+  const auto extremes = std::make_shared<std::vector<Extremes>>(machine.pool->threads());
+  job.extremes = extremes->data();
+  return make_op(machine, machine.isa->dynamic_quantize, job, args, extremes);
+}
+
+Op chain(const nb::list& ops) {
+  Op all;
+  for (const nb::handle item : ops) {
+    const Op& op = nb::cast<const Op&>(item);
+    all.steps.insert(all.steps.end(), op.steps.begin(), op.steps.end());
+    all.arrays.insert(all.arrays.end(), op.arrays.begin(), op.arrays.end());
+  }
+  return all;
+}
+
+nb::dict paths() {
+  nb::dict supported;
+  for (const Path& path : compiled_paths()) supported[path.name] = path.supported;
+  return supported;
+}
+
+}  // namespace
+}  // namespace qtool
+
+NB_MODULE(_native, m) {
+  using namespace qtool;
+  nb::set_leak_warnings(false);  // backends are cached until the process ends
+  m.attr("VECTOR_SLACK") = kVectorSlack;
+  m.attr("DEPTHWISE_REACH") = kDepthwiseReach;
+  m.def("paths", paths);
+  m.def("chain", chain);
+  nb::class_<Op>(m, "Op").def("__call__", &Op::run);
+  nb::class_<Weights>(m, "Weights").def_prop_ro("pair_safe", [](const Weights& weights) {
+    return weights.packed->weights.pair_safe;
+  });
+  nb::class_<Machine>(m, "Machine")
+      .def(nb::init<const char*, size_t>())
+      .def("pack", pack)
+      .def("gemm", bind_gemm)
+      .def("matmul", bind_matmul)
+      .def("dynamic_quantize", bind_dynamic_quantize)
+      .def("depthwise", bind_job<&Isa::depthwise, read_depthwise>)
+      .def("convert", bind_job<&Isa::convert, read_convert>)
+      .def("binary", bind_job<&Isa::binary, read_binary>)
+      .def("lookup", bind_job<&Isa::lookup, read_lookup>)
+      .def("pooling", bind_job<&Isa::pooling, read_pooling>)
+      .def("layer_norm", bind_job<&Isa::layer_norm, read_layer_norm>)
+      .def("softmax", bind_job<&Isa::softmax, read_softmax>)
+      .def("embedding", bind_job<&Isa::embedding, read_embedding>)
+      .def("attention", bind_job<&Isa::attention, read_attention>);
+}

@@ -1,0 +1,22 @@
+// Every driver, and the table of them. The order matters: later files use earlier ones.
+
+#include "vector_math.h"
+
+#include "elementwise.h"
+#include "epilogue.h"
+
+#include "attention.h"
+#include "depthwise.h"
+#include "gather.h"
+#include "gemm.h"
+#include "pack.h"
+#include "pooling.h"
+#include "rows.h"
+
+constexpr Isa kDrivers = {kPanelColumns,    Multiplier::survey_bytes,
+                          pack,             gemm,
+                          depthwise,        convert,
+                          dynamic_quantize, binary,
+                          lookup,           pooling,
+                          layer_norm,       softmax,
+                          embedding,        attention};

@@ -1,0 +1,136 @@
+// Depthwise convolution. A tile of the input is first centred and widened to int16 pairs of
+// horizontal neighbours, padding included; then one multiply-add does two taps with no edge cases.
+
+class Depthwise {
+ public:
+  explicit Depthwise(const DepthwiseJob& job)
+      : job_(job),
+        w_(job.window),
+        input_(resolve(job.input, job.x)),
+        pairs_((w_.kernel[2] + 1) / 2),
+        skip_(w_.stride[2] % 2 == 0 ? 2 : 1),
+        tile_height_(even_cut(w_.output[1], w_.stride[1] == 1 ? 8 : 4)),
+        tile_width_(even_cut(w_.output[2], kTileWidth)),
+        staged_width_(staged_columns(tile_width_)),
+        staged_(layout_.add(size_t(staged_rows(tile_height_) * staged_width_) * kBlock * 4)),
+        sums_(layout_.add(size_t(tile_height_ * tile_width_) * kStrip * 4)) {}
+
+  void run(Pool& pool) const {
+    const size_t channels = job_.x.shape[3];
+    const size_t images = job_.epilogue.out.shape[2] / size_t(w_.output[1] * w_.output[2]);
+    const size_t down = divide_up(size_t(w_.output[1]), size_t(tile_height_));
+    const size_t across = divide_up(size_t(w_.output[2]), size_t(tile_width_));
+    const size_t strips = divide_up(channels, kStrip);
+    parallel(pool, images * down * across * strips, layout_.size, [&](size_t task, Worker& worker) {
+      const size_t tile = task / strips, first = task % strips * kStrip;
+      Tile t{ptrdiff_t(tile / across / down), ptrdiff_t(tile / across % down) * tile_height_,
+             ptrdiff_t(tile % across) * tile_width_, 0, 0};
+      t.height = lesser(tile_height_, w_.output[1] - t.y);
+      t.width = lesser(tile_width_, w_.output[2] - t.x);
+      compute(t, first, lesser(kStrip, channels - first), worker);
+    });
+  }
+
+ private:
+  static constexpr ptrdiff_t kTileWidth = 16;
+  static constexpr size_t kPixels = 8;
+
+  struct Tile {
+    ptrdiff_t image, y, x, height, width;
+  };
+
+  static ptrdiff_t even_cut(ptrdiff_t size, ptrdiff_t most) {
+    return ptrdiff_t(divide_up(size_t(size), divide_up(size_t(size), size_t(most))));
+  }
+  ptrdiff_t staged_rows(ptrdiff_t height) const {
+    return (height - 1) * w_.stride[1] + (w_.kernel[1] - 1) * w_.dilation[1] + 1;
+  }
+  ptrdiff_t staged_columns(ptrdiff_t width) const {
+    return ((width - 1) * w_.stride[2] + (pairs_ - 1) * 2 * w_.dilation[2]) / skip_ + 1;
+  }
+
+  void compute(const Tile& t, size_t first, size_t count, const Worker& worker) const {
+    int32_t *staged = at<int32_t>(worker, staged_), *sums = at<int32_t>(worker, sums_);
+    const Finisher finisher(job_.epilogue, input_.scale, 0, first, count);
+    const ptrdiff_t line = w_.stride[1] * staged_width_, step = w_.stride[2] / skip_;
+    for (size_t c = 0; c < count; c += kBlock) {
+      const size_t left = lesser(kBlock, count - c);
+      stage(t, first + c, left, staged);
+      for (ptrdiff_t y = 0; y < t.height; ++y) {
+        for (ptrdiff_t x = 0; x < t.width;) {
+          with_count<kPixels>(size_t(even_cut(t.width - x, kPixels)), [&](auto n) {
+            accumulate<decltype(n)::value>(staged + (y * line + x * step) * ptrdiff_t(kBlock),
+                                           step * ptrdiff_t(kBlock), first + c, left,
+                                           sums + size_t(y * t.width + x) * kStrip + c);
+            x += ptrdiff_t(n.value);
+          });
+        }
+      }
+    }
+    for (ptrdiff_t y = 0; y < t.height; ++y) {
+      const ptrdiff_t row = (t.image * w_.output[1] + t.y + y) * w_.output[2] + t.x;
+      finisher.finish(sums + size_t(y * t.width) * kStrip, size_t(row), size_t(t.width));
+    }
+  }
+
+  QTOOL_NOINLINE void stage(const Tile& t, size_t channel, size_t left, int32_t* staged) const {
+    const uint8_t flip = flip_of(job_.x);
+    uint8_t padding[kBlock];
+    memset(padding, input_.zero ^ flip, kBlock);
+    const Pairer pairer(flip, input_.zero);
+    const ptrdiff_t rows = staged_rows(t.height), columns = staged_columns(t.width);
+    const ptrdiff_t stride = job_.x.stride[2], gap = w_.dilation[2], skip = skip_;
+    for (ptrdiff_t r = 0; r < rows; ++r) {
+      const ptrdiff_t y = t.y * w_.stride[1] - w_.before[1] + r;
+      const size_t width = y >= 0 && y < w_.input[1] ? size_t(w_.input[2]) : 0;
+      const size_t line = width ? size_t(t.image * w_.input[1] + y) * width : 0;
+      const uint8_t* pixels = row_of(job_.x, line) + channel;
+      int32_t* to = staged + size_t(r * staged_width_) * kBlock;
+      ptrdiff_t x = t.x * w_.stride[2] - w_.before[2];
+      for (ptrdiff_t i = 0; i < columns; ++i, x += skip, to += kBlock) {
+        alignas(4) uint8_t spare[2][kBlock];
+        const uint8_t* own = size_t(x) < width ? pixels + x * stride : padding;
+        const uint8_t* next = size_t(x + gap) < width ? pixels + (x + gap) * stride : padding;
+        pairer.store(to, whole(own, left, spare[0]), whole(next, left, spare[1]));
+      }
+    }
+  }
+
+  template <size_t Pixels>
+  QTOOL_NOINLINE void accumulate(const int32_t* staged, ptrdiff_t step, size_t channel,
+                                 size_t count, int32_t* out) const {
+    const ptrdiff_t line = w_.dilation[1] * staged_width_ * ptrdiff_t(kBlock);
+    const ptrdiff_t gap = 2 * w_.dilation[2] / skip_ * ptrdiff_t(kBlock);
+    const ptrdiff_t rows = w_.kernel[1], pairs = pairs_;
+    const size_t weight_stride = job_.weight_stride;
+    for (size_t c = 0; c < count; c += kLanes) {
+      I sums[Pixels];
+      QTOOL_UNROLL
+      for (size_t p = 0; p < Pixels; ++p) sums[p] = load(job_.epilogue.bias + channel + c);
+      const int32_t* weights = job_.weights + channel + c;
+      for (ptrdiff_t y = 0; y < rows; ++y) {
+        const int32_t* x = staged + y * line + c;
+        for (ptrdiff_t pair = 0; pair < pairs; ++pair, x += gap, weights += weight_stride) {
+          const I weight = load(weights);
+          QTOOL_UNROLL
+          for (size_t p = 0; p < Pixels; ++p) {
+            sums[p] = add_int(sums[p], pair_dot(weight, load(x + ptrdiff_t(p) * step)));
+          }
+        }
+      }
+      QTOOL_UNROLL
+      for (size_t p = 0; p < Pixels; ++p) store(out + p * kStrip + c, sums[p]);
+    }
+  }
+
+  const DepthwiseJob& job_;
+  const Window& w_;
+  const Params input_;
+  const ptrdiff_t pairs_;
+  const ptrdiff_t skip_;  // with an even stride, no pair starts on an odd column
+  const ptrdiff_t tile_height_, tile_width_, staged_width_;
+  Layout layout_;
+  const size_t staged_, sums_;
+};
+
+void depthwise(const DepthwiseJob& job, Pool& pool) { Depthwise(job).run(pool); }

@@ -1,0 +1,25 @@
+// The Multiplier of an ISA whose dot product cannot saturate. The ISA declares:
+//   kTileRows, kPanelColumns (dividing kStrip), kStep (bytes of one column kept together: 4 or 8),
+//   kSignedInput (the tile wants its rows as int8, not uint8), and
+//   template <size_t N> void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* weights,
+//                                 size_t depth, const int32_t* start, int32_t* sums)
+// which sets N rows of sums, kStrip apart, to start + rows @ weights modulo 2^32.
+
+struct Multiplier {
+  static size_t survey_bytes(size_t) { return 0; }
+  static void survey(const int8_t*, size_t, uint8_t*) {}
+  static void conclude(const uint8_t*, size_t, PackedWeights&) {}
+
+  static size_t notes_bytes(size_t, size_t) { return 0; }
+  static void study(const Rows&, const PackedWeights&, uint8_t*) {}
+
+  static void multiply(const Rows& rows, const PackedWeights&, const Panel& panel, uint8_t*,
+                       int32_t* sums) {
+    for (size_t r = 0; r < rows.count; r += kTileRows) {
+      with_count<kTileRows>(rows.count - r, [&](auto n) {
+        tile<decltype(n)::value>(rows.data + ptrdiff_t(r) * rows.stride, rows.stride, panel.weights,
+                                 rows.depth, panel.raw_start, sums + r * kStrip);
+      });
+    }
+  }
+};

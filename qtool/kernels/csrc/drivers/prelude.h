@@ -1,0 +1,24 @@
+// The first include of every isa/NAME.cpp. Everything that follows it there, drivers included,
+// goes in an unnamed namespace and uses no templates or inline functions of the standard library:
+// otherwise the linker could keep one ISA's copy of a function for all of them.
+//
+// An ISA defines vectors of kLanes lanes, F of float and I of int32, as isa/scalar.cpp documents.
+// Then it includes common.h, a multiply_*.h, and all.h.
+#pragma once
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "jobs.h"
+#include "tasks.h"
+
+#ifdef _MSC_VER
+#define QTOOL_INLINE __forceinline
+#define QTOOL_NOINLINE __declspec(noinline)
+#define QTOOL_UNROLL
+#else
+#define QTOOL_INLINE inline __attribute__((always_inline))
+#define QTOOL_NOINLINE __attribute__((noinline))
+#define QTOOL_UNROLL _Pragma("GCC unroll 16")
+#endif

@@ -1,0 +1,268 @@
+"""Binds the compiled kernels to arrays."""
+
+import functools
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from qtool.kernels import _native, checks
+from qtool.kernels.backend import Backend, Kernel, Layer
+from qtool.kernels.native import arguments
+from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold, run_all
+from qtool.kernels.native.layers import NativeLayer, bind_matmul
+from qtool.kernels.specs import Array, Epilogue, Gelu, LayerNorm, Quant, Quantize, Weights, Window
+
+
+class NativeBackend(Backend):
+    name = "native"
+
+    def __init__(self, isa: str, threads: int) -> None:
+        self.isa, self.threads = isa, threads
+        self._machine = _native.Machine(isa, threads)
+
+    def chain(self, kernels: Sequence[Kernel]) -> Kernel:
+        steps: list[Step] = []
+        for _, alike in groupby((kernel.run for kernel in kernels), type):
+            runs = list(alike)
+            ops = [run for run in runs if isinstance(run, _native.Op)]
+            steps += [_native.chain(ops)] if ops else runs
+        return Kernel("chain", steps[0] if len(steps) == 1 else functools.partial(run_all, steps))
+
+    def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:
+        return NativeLayer(self._machine, self.isa, x, weights, epilogue, None, 1)
+
+    def conv(
+        self, x: Quant, weights: Weights, epilogue: Epilogue, window: Window, groups: int = 1
+    ) -> Layer:
+        return NativeLayer(self._machine, self.isa, x, weights, epilogue, window, groups)
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        out: Array,
+        a_quant: Quant,
+        b_quant: Quant,
+        epilogue: Epilogue,
+        *,
+        residual: Array | None = None,
+        a_params: Array | None = None,
+        b_params: Array | None = None,
+    ) -> Kernel:
+        operands = (a, b, out, residual), (a_quant, b_quant), (a_params, b_params)
+        return bind_matmul(self._machine, Binder(self.isa), *operands, epilogue)
+
+    def quantize(self, x: Array, out: Array, spec: Quantize) -> Kernel:
+        checks.expect_type("input", x, np.float32)
+        checks.expect("output", out, x.shape, spec.output.dtype)
+        if x.ndim > 2 and x.shape[-1] > 1 and x.strides[-1] != x.itemsize:
+            planes, codes = dense(np.moveaxis(x, -1, 1), 1, 2), fold(np.moveaxis(out, -1, 1), 1, 2)
+            if planes is not None and codes is not None:
+                values = arguments.quantizer(spec, x.shape[-1])
+                return Binder(self.isa).kernel(
+                    "quantize", self._machine.convert, x=planes, out=codes, planar=True, **values
+                )
+        return self._convert("quantize", x, out, None, spec)
+
+    def dynamic_quantize(
+        self,
+        x: Array,
+        out: Array,
+        params: Array,
+        *,
+        shift: Array | None = None,
+        multiplier: Array | None = None,
+    ) -> Kernel:
+        spec = Quantize(Quant(), shift, multiplier)
+        return self._convert("dynamic_quantize", x, out, None, spec, params=params)
+
+    def dequantize(self, x: Array, out: Array, quant: Quant) -> Kernel:
+        return self._convert("dequantize", x, out, quant, None)
+
+    def requantize(self, x: Array, out: Array, x_quant: Quant, out_quant: Quant) -> Kernel:
+        return self._convert("requantize", x, out, x_quant, Quantize(out_quant))
+
+    def gelu(self, x: Array, out: Array, kind: Gelu, quantize: Quantize | None = None) -> Kernel:
+        return self._convert("gelu", x, out, None, quantize, gelu=arguments.GELU[kind])
+
+    def add(
+        self, a: Array, b: Array, out: Array, a_quant: Quant, b_quant: Quant, out_quant: Quant
+    ) -> Kernel:
+        values = arguments.addends(a_quant, b_quant, out_quant)
+        return self._binary("add", a, b, out, out_quant, values)
+
+    def multiply(
+        self, a: Array, b: Array, out: Array, a_quant: Quant, b_quant: Quant, out_quant: Quant
+    ) -> Kernel:
+        a_scale, b_scale, scale = (arguments.single(q)[0] for q in (a_quant, b_quant, out_quant))
+        values = arguments.addends(a_quant, b_quant, out_quant)
+        values.update(multiply=True, a_ratio=arguments.ratio(a_scale * b_scale, scale))
+        return self._binary("multiply", a, b, out, out_quant, values)
+
+    def lookup(self, x: Array, out: Array, table: Array) -> Kernel:
+        checks.expect("output", out, x.shape, table.dtype)
+        binder, cuts = Binder(self.isa), best_cuts([x, out], keep_channels=False)
+        views = {"x": binder.input(x, *cuts), "out": binder.output(out, *cuts)}
+        return binder.kernel("lookup", self._machine.lookup, table=arguments.table(table), **views)
+
+    def max_pool(self, x: Array, out: Array, window: Window) -> Kernel:
+        checks.expect_type("output", out, x.dtype)
+        return self._pool("max_pool", x, out, window, {})
+
+    def average_pool(
+        self,
+        x: Array,
+        out: Array,
+        window: Window,
+        x_quant: Quant,
+        out_quant: Quant,
+        *,
+        count_padding: bool = False,
+    ) -> Kernel:
+        checks.expect_type("output", out, out_quant.dtype)
+        values = {
+            **arguments.source(x_quant),
+            "output_scale": float(arguments.single(out_quant)[0]),
+            "codes": arguments.codes(out_quant),
+            "count_padding": bool(count_padding),
+        }
+        return self._pool("average_pool", x, out, window, values)
+
+    def layer_norm(
+        self,
+        x: Array,
+        out: Array | None,
+        spec: LayerNorm,
+        *,
+        residual: Array | None = None,
+        total: Array | None = None,
+        codes: Array | None = None,
+    ) -> Kernel:
+        checks.check_layer_norm(x, out, spec, total, codes)
+        binder, channels = Binder(self.isa), x.shape[-1]
+        added = None if residual is None else checks.broadcast("residual", residual, x.shape)
+        return binder.kernel(
+            "layer_norm",
+            self._machine.layer_norm,
+            x=binder.input(x),
+            residual=binder.input(added),
+            total=binder.output(total),
+            out=binder.output(out),
+            codes=binder.output(codes),
+            gamma=arguments.padded("gamma", spec.gamma, channels),
+            beta=arguments.padded("beta", spec.beta, channels),
+            epsilon=float(spec.epsilon),
+            **arguments.quantizer(spec.quantize, channels),
+        )
+
+    def softmax(self, x: Array, out: Array) -> Kernel:
+        checks.expect("output", out, x.shape, np.float32)
+        binder = Binder(self.isa)
+        views = {"x": binder.input(x), "out": binder.output(out)}
+        return binder.kernel("softmax", self._machine.softmax, **views)
+
+    def embedding(
+        self, indices: Array, out: Array, table: Array, scale: Array, zero_point: int | Array = 0
+    ) -> Kernel:
+        checks.expect("output", out, (*indices.shape, table.shape[-1]), np.float32)
+        binder, rows = Binder(self.isa), len(table)
+        bad_index = np.full(1, -1, np.int64)
+
+        def report() -> None:
+            index, bad_index[0] = int(bad_index[0]), -1
+            if not -rows <= index < rows:
+                raise checks.bad_index(index, rows)
+
+        binder.after.append(report)
+        return binder.kernel(
+            "embedding",
+            self._machine.embedding,
+            indices=binder.input(indices[..., None]),
+            out=binder.output(out),
+            table=np.ascontiguousarray(table),
+            scales=checks.vector("scale", scale, rows),
+            zeros=checks.vector("zero point", zero_point, rows, np.int32),
+            bad_index=bad_index,
+        )
+
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        scale: float,
+        *,
+        mask: Array | None = None,
+        quantize: Quantize | None = None,
+    ) -> Kernel:
+        checks.check_attention(q, k, v, out, quantize)
+        binder = Binder(self.isa)
+        if mask is not None:
+            mask = checks.broadcast("mask", mask, (*q.shape[:3], k.shape[2]))
+        inputs = {"q": q, "k": k, "v": v, "mask": mask}
+        return binder.kernel(
+            "attention",
+            self._machine.attention,
+            **{name: binder.input(array, 1, 2, 3) for name, array in inputs.items()},
+            out=binder.output(out, 1, 2, 3),
+            scale=float(scale),
+            **arguments.quantizer(quantize, out.shape[1] * out.shape[3]),
+        )
+
+    def _convert(
+        self,
+        name: str,
+        x: Array,
+        out: Array,
+        source: Quant | None,
+        target: Quantize | None,
+        **values: object,
+    ) -> Kernel:
+        checks.expect_type("input", x, np.float32 if source is None else source.dtype)
+        checks.expect("output", out, x.shape, checks.real_type(target))
+        vectors: list[float | Array | None] = [source.scale, source.zero_point] if source else []
+        if target:
+            vectors += (
+                target.output.scale,
+                target.output.zero_point,
+                target.shift,
+                target.multiplier,
+            )
+        uniform = arguments.is_uniform(*vectors)
+        channels = 0 if uniform else x.shape[-1]
+        if source:
+            values["x_scales"] = arguments.padded("scale", source.scale, channels)
+            values["x_zeros"] = arguments.padded(
+                "zero point", source.zero_point, channels, np.int32
+            )
+        binder, cuts = Binder(self.isa), best_cuts([x, out], keep_channels=not uniform)
+        return binder.kernel(
+            name,
+            self._machine.dynamic_quantize if "params" in values else self._machine.convert,
+            x=binder.input(x, *cuts),
+            out=binder.output(out, *cuts),
+            uniform=uniform,
+            **arguments.quantizer(target, channels),
+            **values,
+        )
+
+    def _binary(
+        self, name: str, a: Array, b: Array, out: Array, quant: Quant, values: arguments.Arguments
+    ) -> Kernel:
+        checks.expect_type("output", out, quant.dtype)
+        a, b = (checks.broadcast("input", side, out.shape) for side in (a, b))
+        binder, cuts = Binder(self.isa), best_cuts([a, b, out], keep_channels=False)
+        values.update(a=binder.input(a, *cuts), b=binder.input(b, *cuts))
+        values.update(out=binder.output(out, *cuts), codes=arguments.codes(quant))
+        return binder.kernel(name, self._machine.binary, **values)
+
+    def _pool(
+        self, name: str, x: Array, out: Array, window: Window, values: arguments.Arguments
+    ) -> Kernel:
+        checks.expect("output", out, checks.layer_shape(x, x.shape[-1], x.shape[-1], window))
+        binder = Binder(self.isa)
+        values.update(x=binder.input(x), out=binder.output(out))
+        values.update(window=arguments.window(window, x, out))
+        return binder.kernel(name, self._machine.pooling, **values)
