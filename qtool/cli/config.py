@@ -1,5 +1,6 @@
 """Options from `qtool.toml`, or from `[tool.qtool]` in `pyproject.toml`."""
 
+import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -36,7 +37,7 @@ def defaults_from(
     if table is None:
         raise QtoolError(f"{path} has no [tool.qtool] table.")
     version = table.pop("version", VERSION)
-    if version != VERSION or isinstance(version, bool):
+    if str(version) != str(VERSION):
         raise QtoolError(
             f"{path} has version = {version!r}, and this qtool reads version = {VERSION}. "
             "Correct it, or upgrade qtool."
@@ -59,6 +60,11 @@ def defaults_from(
                 defaults |= _default(option, _dashed(key), value, path.parent, ctx)
             except click.BadParameter as error:
                 raise QtoolError(f"{path}: {key}: {error.message}") from error
+            except ValueError as error:
+                raise QtoolError(
+                    f"{path}: {key}: {value!r} cannot be a path here ({brief(error)}). "
+                    "Rename it, or use a UTF-8 locale."
+                ) from error
     return defaults
 
 
@@ -134,6 +140,6 @@ def _default(
 def _anchored(option: click.Option, text: str, folder: Path) -> str:
     """Paths count from the config file's folder."""
     if isinstance(option.type, click.Path) or (option.name == "classes" and "," not in text):
-        return str(folder / Path(text).expanduser())
+        return str(folder / os.path.expanduser(text))
     file, _, function = text.rpartition(":")
     return f"{folder / file}:{function}" if file.endswith(".py") else text

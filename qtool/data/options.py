@@ -1,7 +1,7 @@
 """How to read data. This module stays light, since `--help` imports it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -60,6 +60,18 @@ class DataOptions:
     encoding: str | None = None
 
     def __post_init__(self) -> None:
+        # From Python, a list may be one bare item or any iterable.
+        for field, item in (("mean", float), ("std", float), ("columns", str)):
+            if (given := getattr(self, field)) is not None:
+                many = isinstance(given, Iterable) and not isinstance(given, str)
+                object.__setattr__(self, field, tuple(map(item, given if many else [given])))
+        for field in ("resize", "crop"):
+            if isinstance(given := getattr(self, field), Sequence):
+                if len(given) != 2 or isinstance(given, str):
+                    raise QtoolError(f"{_flag(field)} is one side, or (height, width).")
+                object.__setattr__(self, field, tuple(given))
+        if not all(map(math.isfinite, self.mean or ())):
+            raise QtoolError(f"--mean must be finite, not {self.mean}.")
         for field in ("samples", "max_length", "resize", "crop", "pixel_range", "std"):
             value = getattr(self, field)
             values = value if isinstance(value, Sequence) else [] if value is None else [value]

@@ -93,12 +93,12 @@ def _open_path(path: Path, request: Request) -> Reader:
         return _open_images(path.parent, [path.name], request, path)
     if options.feeds:
         return CallReader({path.name: [path]}, request, str(path))
-    _refuse_unused_labels(path, request)
+    _check_image_options(path, request)
     return ArrayReader(stored_arrays(path), request, str(path))
 
 
 def _open_text(path: Path, request: Request) -> Reader:
-    _refuse_unused_labels(path, request)
+    _check_image_options(path, request)
     if request.options.tokenizer:
         return TextReader(path, Path(request.options.tokenizer), request)
     if any(spec.name == "input_ids" for spec in request.inputs):
@@ -121,7 +121,7 @@ def _open_folder(folder: Path, request: Request) -> Reader:
         return _open_images(folder, names, request, folder)
     if request.options.feeds:
         return CallReader({name: [folder / name] for name in arrays}, request, str(folder))
-    _refuse_unused_labels(folder, request)
+    _check_image_options(folder, request)
     return open_array_folder(folder, arrays, request)
 
 
@@ -143,8 +143,12 @@ def _open_images(folder: Path, names: Sequence[str], request: Request, given: Pa
     return ImageReader(folder, images, others, request)
 
 
-def _refuse_unused_labels(path: Path, request: Request) -> None:
-    if request.options.labels and request.with_labels:
+def _check_image_options(path: Path, request: Request) -> None:
+    """For data that is not images. One command may read images too, so most are only warned of."""
+    options = request.options
+    if any((options.preset, options.preprocessor, options.resize, options.crop, options.mean)):
+        _log.warning("%s is not an image folder, so no preprocessing is applied to it.", path)
+    if options.labels and request.with_labels:
         raise QtoolError(
             f"--labels is for image folders. Put the labels of {path} in it, "
             "as an array called labels or a column called label."

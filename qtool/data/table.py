@@ -20,6 +20,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES)
 
 _LEADING_ROWS = 40
 _DELIMITERS = "\t;,|"
+_TOTAL_NAMES = ("total", "totals", "grand_total", "sum")
 _QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
 
@@ -69,6 +70,7 @@ class Table:
             for line, record in self._records():
                 yield Row(line, [record.get(key, "") for key in self.header])
             return
+        row = None
         for row in self._split(self._delimiter, quoted=self._quoted):
             if row.line < self._first_line:
                 continue
@@ -78,6 +80,8 @@ class Table:
                     f"columns. Put quotes around a field that holds {self._delimiter!r}."
                 )
             yield Row(row.line, (row.cells + [""] * self.width)[: self.width])
+        if row and self.width > 1 and folded(row.cells[0]).rstrip(":") in _TOTAL_NAMES:
+            raise QtoolError(f"{self.place(row)} looks like a row of totals. Remove it.")
 
     def rows_at(self, indices: Sequence[int], size: int) -> Iterator[dict[int, Row]]:
         """The data rows at these ascending positions, `size` at a time."""

@@ -1,7 +1,9 @@
 """A table of numbers, for a model with one input of features or one input a column."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,8 @@ from qtool.data.table import Row, Table
 from qtool.data.textfiles import folded
 from qtool.errors import QtoolError
 from qtool.signature import Array, TensorSpec
+
+_log = logging.getLogger("qtool")
 
 
 class TabularReader(Reader):
@@ -74,12 +78,7 @@ class TabularReader(Reader):
                 f"but has {table.columns_in_words()}. List them in that order with --columns."
             )
         else:
-            names = [folded(name) for name in table.header] or ["feature"] * table.width
-            ignored = set(map(folded, labels.INDEX_NAMES))
-            features = [c for c, name in enumerate(names) if name not in ignored and c != label]
-            if label is None and len(features) == widths[0] + 1:
-                label = table.find(labels.POSSIBLE_LABEL_NAMES)
-                features = [column for column in features if column != label]
+            features = _features_in_file_order(table, label, widths[0])
         if label is None and (other := table.find(labels.POSSIBLE_LABEL_NAMES)) not in features:
             label = other
         if len(inputs) == 1 and widths[0] < 0 and features:
@@ -96,6 +95,28 @@ class TabularReader(Reader):
             spec: [next(remaining) for _ in range(width)]
             for spec, width in zip(inputs, widths, strict=True)
         }, label
+
+
+def _features_in_file_order(table: Table, label: int | None, wanted: int) -> list[int]:
+    """All columns but the label and the index, and then, if they are too many, notes or a score."""
+    names = [folded(name) for name in table.header] or ["feature"] * table.width
+    ignored = set(map(folded, labels.INDEX_NAMES))
+    features = [c for c, name in enumerate(names) if name not in ignored and c != label]
+    if not table.header:
+        return features
+    if len(features) > wanted > 0:
+        rows = list(islice(table.rows(), 100))
+        features = [c for c in features if any(is_number(row.cells[c]) for row in rows)]
+    if label is None and len(features) == wanted + 1:
+        score = table.find(labels.POSSIBLE_LABEL_NAMES)
+        features = [column for column in features if column != score]
+    if len(features) > 1 and wanted in (len(features), -1):
+        _log.warning(
+            "The model does not name its features, so they are taken in the file's order: %s. "
+            "Pass --columns to confirm or change that.",
+            listing([table.header[column] for column in features]),
+        )
+    return features
 
 
 def _sample_shape(spec: TensorSpec) -> tuple[int, ...]:

@@ -42,7 +42,9 @@ def parse_json(text: str, where: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise QtoolError(f"{where} is not valid JSON: {brief(error)}. Fix it there.") from error
+        # In JSON Lines, `where` has the line and the parser would always say line 1.
+        fault = brief(error) if "\n" in text else brief(error).replace("line 1 ", "")
+        raise QtoolError(f"{where} is not valid JSON: {fault}. Fix it there.") from error
 
 
 def folded(name: str) -> str:

@@ -87,6 +87,7 @@ def test_the_nearest_file_in_the_repository_is_found(tmp_path, monkeypatch):
         ("samples = [1, 2]", "one value"),
         ("letterbox = 'false'", "true or false"),
         ("preset = 'imgnet'", "preset: 'imgnet' is not one of"),
+        ('data = "a\\u0000"', "cannot be a path"),
         ("data = ", "not valid TOML"),
     ],
 )

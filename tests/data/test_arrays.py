@@ -81,6 +81,14 @@ def test_bad_arrays_name_their_fault(tmp_path, arrays, message):
         column(opened(tmp_path / "d.npz", INPUTS), "x")
 
 
+def test_image_options_do_not_go_unused_in_silence(tmp_path, caplog):
+    np.save(tmp_path / "d.npy", X)
+    opened(tmp_path / "d.npy", INPUTS, preset="imagenet")
+    assert "no preprocessing is applied" in caplog.text
+    with pytest.raises(QtoolError, match="--labels is for image folders"):
+        opened(tmp_path / "d.npy", INPUTS, labels="labels.csv")
+
+
 def test_integers_are_narrowed_only_when_they_fit():
     inputs = [spec("x", "n", dtype="int32")]
     assert column(opened(np.array([7]), inputs), "x").dtype == np.int32

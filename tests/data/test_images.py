@@ -23,7 +23,7 @@ def saved(path, image=None, **settings):
 
 def test_crop_order_mean_and_std(tmp_path):
     saved(tmp_path / "a.png")
-    data = opened(tmp_path, INPUTS, crop=8, channel_order="bgr", mean=[0.1, 0.2, 0.3], std=[0.5])
+    data = opened(tmp_path, INPUTS, crop=8, channel_order="bgr", mean=[0.1, 0.2, 0.3], std=0.5)
     expected = (PIXELS[2:10, 6:14, ::-1] / 255 - [0.1, 0.2, 0.3]) / 0.5
     np.testing.assert_allclose(column(data, "x")[0], expected.transpose(2, 0, 1), atol=1e-6)
 

@@ -20,6 +20,7 @@ SAVED = {
     "group names": "Body,,Result\n" + CLEAN,
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "pandas": ",0,1,label\n0,1.5,1234.25,0\n1,-2,0.125,1\n",
+    "notes": "a,note,b,label\n1.5,fine,1234.25,0\n-2,,0.125,1\n",
     "label first": "target,a,b\n0,1.5,1234.25\n1,-2,0.125\n",
     "label called y": CLEAN.replace("label", "y"),
 }
@@ -45,6 +46,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
         ("a,b\n1,inf\n", "not a finite number"),
         ("a,b\n1,2\n1,5,2,5\n", "line 3 has 4 fields"),
         ('a,b\n1,"2\n3,4\n', "line 2 has a stray quote"),
+        ("id,a,b\n1,1,2\n2,3,4\nTotal,4,6\n", "line 4 looks like a row of totals"),
         ("a,b,c\n1,2,3\n", "3 feature columns.*--columns"),
         ("a,label\n1,2\n", "1 feature columns"),
         ("a,b,label\n1,2,cat\n", "--classes"),
@@ -58,6 +60,14 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
 def test_a_doubtful_table_is_refused_with_the_cause(tmp_path, text, message):
     with pytest.raises(QtoolError, match=message):
         column(opened(written(tmp_path / "d.csv", text), INPUTS), "x")
+
+
+def test_the_assumed_order_of_features_is_stated(tmp_path, caplog):
+    path = written(tmp_path / "d.csv", "b,a\n2,1\n")
+    assert column(opened(path, INPUTS, columns=["a", "b"]), "x").tolist() == [[1, 2]]
+    assert not caplog.text
+    opened(path, INPUTS)
+    assert "file's order: 'b', 'a'" in caplog.text
 
 
 def test_options_settle_what_is_ambiguous(tmp_path):

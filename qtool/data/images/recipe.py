@@ -66,8 +66,8 @@ def recipe_for(options: DataOptions, *, takes_bytes: bool) -> Recipe:
         recipe = replace(recipe, crop=None, letterbox=True)
     scaling: dict[str, Any] = {
         "pixel_range": options.pixel_range,
-        "mean": options.mean and tuple(options.mean),
-        "std": options.std and tuple(options.std),
+        "mean": options.mean,
+        "std": options.std,
     }
     others = ("resize", "crop", "interpolation", "channel_order")
     given = scaling | {field: getattr(options, field) for field in others}
