@@ -76,7 +76,8 @@ def _given(classes: object, encoding: str | None) -> Classes:
     if isinstance(classes, Sequence) and not isinstance(classes, str):
         return Classes(tuple(map(str, classes)), "--classes")
     path = Path(str(classes))
-    if "," in str(classes) and not _is_file(path):
+    is_list = "," in str(classes) or not re.search(r"[./\\]", str(classes))
+    if is_list and not _is_file(path):
         return Classes(tuple(name.strip() for name in str(classes).split(",")), "--classes")
     if path.suffix.lower() == ".json":
         return Classes(_json_names(read_json(path), path), str(path), (path,))

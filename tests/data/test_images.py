@@ -192,7 +192,8 @@ def test_yolo_boxes_follow_the_letterbox(tmp_path, images, texts, given):
     for name in ("a.png", "background.png"):
         saved(tmp_path / images / name, Image.new("RGB", (32, 16)))
     written(tmp_path / texts / "a.txt", "2 0,5 0,5 0,5 0,5\r\n\r\n1 0 0 1 0 0.5 1\r\n")
-    data = opened(tmp_path / given, BYTES, DETECTOR, letterbox=True)
+    data = opened(tmp_path / given, BYTES, DETECTOR, letterbox=True, classes="person")
+    assert data.class_names == ("person",)
     assert labels(data) == [[[2, 2, 3, 6, 5], [1, 0, 2, 8, 6]], []]
     assert column(data, "x")[0, :, 0, 0].tolist() == [114, 114, 0, 0, 0, 0, 114, 114]
 
