@@ -65,7 +65,7 @@ class Probe:
             name: _unpack(outputs[outlet]) if nested else [outputs[outlet]]
             for name, (outlet, nested) in self._taps.items()
         }
-        return {name: [_real_samples(x, batch) for x in xs if x.size] for name, xs in found.items()}
+        return {name: [real_samples(x, batch) for x in xs if x.size] for name, xs in found.items()}
 
 
 def real_tokens(x: Array, axis: int | None, batch: Batch) -> Array:
@@ -79,7 +79,7 @@ def real_tokens(x: Array, axis: int | None, batch: Batch) -> Array:
     return rows
 
 
-def _real_samples(x: Array, batch: Batch) -> Array:
+def real_samples(x: Array, batch: Batch) -> Array:
     """Drop the repeats that fill up a fixed batch size."""
     fed = 1 if batch.whole_call else len(next(iter(batch.feeds.values())))
     if fed <= batch.count or not x.ndim or len(x) % fed:

@@ -133,7 +133,7 @@ class Placement:
             return
         if value is not layer.output or not self._context.options.rescale:
             return
-        if self._bounds(value) != _UNBOUNDED or not self._context.options.per_channel:
+        if self.visible_bounds(value) != _UNBOUNDED or not self._context.options.per_channel:
             return
         extent = np.maximum(-distribution.low, distribution.high)
         if not extent.any():
@@ -160,7 +160,7 @@ class Placement:
         if name not in self._plan.tensors:
             held = self._held(value)
             assert held is not None
-            bounds = self._bounds(value)
+            bounds = self.visible_bounds(value)
             if self._context.options.method == "auto" and is_result and self._leaves_int8(value):
                 # Rare large values, such as a detector's few confident scores, are what counts.
                 low, high = np.clip(full_range(held), *bounds).tolist()
@@ -202,7 +202,7 @@ class Placement:
         return value.is_graph_output() or not all(map(stays, value.consumers()))
 
     @staticmethod
-    def _bounds(value: ir.Value) -> Range:
+    def visible_bounds(value: ir.Value) -> Range:
         """The interval outside which a tensor's readers cannot tell values apart."""
         readers = list(value.consumers())
         gate = next((n for n in readers if is_op(n, "Sigmoid", "HardSigmoid", "HardSwish")), None)
