@@ -12,20 +12,18 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool import progress
 from qtool.data.conform import is_attention_mask
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource, open_dataset
 from qtool.engine.session import Session
 from qtool.errors import QtoolError, suggestion
+from qtool.evaluation.latency import LEAST_CALLS, take_turns
 from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.runners import Runner, openvino_runner
 from qtool.graph.load import ModelFile, load_model
 from qtool.runtime import OrtSession
 from qtool.signature import Array, Feeds, TensorSpec
 
-ROUNDS = 9
-_LEAST_CALLS = 2
 _IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 64
 _log = logging.getLogger("qtool")
 
@@ -123,23 +121,6 @@ def bench(
     return result
 
 
-def take_turns(entrants: Sequence[tuple[Runner, Feeds]], seconds: float) -> list[list[float]]:
-    """Each entrant's median milliseconds in each round. A drifting machine slows all alike."""
-    rounds: list[list[float]] = [[] for _ in entrants]
-    with progress.task("Timing", ROUNDS) as advance:
-        for _ in range(ROUNDS):
-            for (run, feeds), times in zip(entrants, rounds, strict=True):
-                time.sleep(min(0.15, seconds / 10))  # the last entrant's workers stop spinning
-                run(feeds)
-                marks = [time.perf_counter()]
-                while marks[-1] - marks[0] < seconds / ROUNDS or len(marks) <= _LEAST_CALLS:
-                    run(feeds)
-                    marks.append(time.perf_counter())
-                times.append(1e3 * float(np.median(np.diff(marks))))
-            advance(1)
-    return rounds
-
-
 def cpu_name() -> str:
     with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
         for line in lines:
@@ -165,7 +146,7 @@ def _profile(session: Session, feeds: Feeds, seconds: float) -> list[LayerTime]:
     """A kernel that runs several times a call, in a Loop for instance, gets one row."""
     runs: defaultdict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
     end, count = time.perf_counter() + seconds, 0
-    while count < _LEAST_CALLS or time.perf_counter() < end:
+    while count < LEAST_CALLS or time.perf_counter() < end:
         for timing in session.profile(feeds):
             runs[timing.name, timing.kernel].append((timing.macs, timing.seconds))
         count += 1

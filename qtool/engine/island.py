@@ -24,6 +24,7 @@ from qtool.signature import Array, TensorSpec
 
 _INLINE_BYTES = 4096
 _REMEMBERED_SHAPES = 256
+_BUILT_IN_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.")
 # Whatever int8 is left for ONNX Runtime must neither saturate nor be applied to float inputs.
 _EXACT = {
     "session.disable_quant_qdq": "1",
@@ -41,6 +42,12 @@ class Island:
         self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], context: Context
     ) -> None:
         self._context, self._outputs = context, list(outputs)
+        for node in nodes if not context.op_libraries else ():
+            if ":" in node.op and not node.op.startswith(_BUILT_IN_DOMAINS):
+                raise QtoolError(
+                    f"The node {node.name!r} is the custom operator {node.op}. "
+                    "Load its library with --op-library."
+                )
         self.name = nodes[0].name + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
         made = {name for node in nodes for name in node.outputs}
         reads = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)

@@ -113,7 +113,9 @@ class Builder:
         """Operands permuted into the largest one's memory order; their joint shape; that order."""
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         ranked = [self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape) for x in operands]
-        order = memory_order(max(ranked, key=lambda x: (isinstance(x, View), x.size)))
+        # Of equals the newest decides, since its maker may take this step into its epilogue.
+        views = [x for x in ranked if isinstance(x, View)]
+        order = memory_order(max(views, key=lambda x: (x.size, x.buffer), default=ranked[0]))
         return [x.transpose(order) for x in ranked], tuple(shape[a] for a in order), order
 
     def map(self, op: str, *operands: Value, attrs: elementwise.Attributes | None = None) -> Value:

@@ -84,8 +84,10 @@ def _pad(
     chosen = range(x.ndim) if axes is None else [axis_in(x.ndim, a) for a in axes.tolist()]
     margins, mode = [(0, 0)] * x.ndim, node.attrs.get("mode", "constant")
     for axis, before, after in zip(chosen, pads[: len(chosen)], pads[len(chosen) :], strict=True):
-        x = sliced(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
-        margins[axis] = max(before, 0), max(after, 0)
+        size = x.shape[axis] + before + after
+        x = sliced(x, axis, slice(max(-before, 0), max(x.shape[axis] + min(after, 0), 0)))
+        before = min(max(before, 0), size)
+        margins[axis] = before, size - before - x.shape[axis]
     if mode != "constant":
         for axis, margin in enumerate(margins):
             x = _pick(b, x, axis, np.pad(np.arange(x.shape[axis]), margin, mode))

@@ -53,6 +53,20 @@ def _clip(b: Builder, node: Node, x: Value, low: Any = None, high: Any = None) -
     return x
 
 
+@lowers(
+    "BatchNormalization",
+    accepts=lambda graph, node: len(node.outputs) == 1 and node.attrs.get("spatial", 1) == 1,
+)
+def _batch_norm(b: Builder, node: Node, x: Value, *statistics: Value) -> Value:
+    ones = [1] * (x.ndim - 2)
+    gamma, beta, mean, variance = (
+        b.reshape(b.cast(vector, x.dtype), (vector.size, *ones)) for vector in statistics
+    )
+    epsilon = np.array(node.attrs.get("epsilon", 1e-5), x.dtype)
+    gain = b.map("Div", gamma, b.map("Sqrt", b.map("Add", variance, epsilon)))
+    return b.map("Add", b.map("Mul", x, gain), b.map("Sub", beta, b.map("Mul", mean, gain)))
+
+
 @lowers("Range", known=[0, 1, 2])
 def _range(b: Builder, node: Node, start: Array, limit: Array, delta: Array) -> Value:
     return np.arange(start.item(), limit.item(), delta.item()).astype(start.dtype)

@@ -1,0 +1,159 @@
+"""What a model takes, what it is made of, and how it will run."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from qtool.api.quantize import preview
+from qtool.data.conform import is_attention_mask
+from qtool.engine.graph import inlined
+from qtool.engine.lower import MODEL_FAULTS
+from qtool.engine.survey import integer_layers
+from qtool.errors import QtoolError, brief
+from qtool.evaluation import ort_fusion
+from qtool.graph.load import ModelFile, load_model, tensors_of
+from qtool.graph.macs import SECOND_FACTOR
+from qtool.quantization import pairs
+from qtool.signature import TensorSpec
+
+_LAYER_OPS = {*SECOND_FACTOR, *ort_fusion.INTEGER_KERNELS, "MatMulNBits"}
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: str | None
+    shape: tuple[int | str | None, ...] | None
+    text: str
+    layout: str = ""
+
+
+@dataclass(frozen=True)
+class PlannedLayer:
+    name: str
+    op_type: str
+    weights: int
+    quantized: bool
+    reason: str
+    """Why it would stay float."""
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    name: str
+    op_type: str
+    int8_in_qtool: bool
+    onnxruntime_kernel: str | None
+    """None if ONNX Runtime cannot load the model, or merged the layer into another."""
+    int8_in_onnxruntime: bool
+    reason: str
+    """Why ONNX Runtime runs it in float."""
+    saturating_channels: int
+    """Output channels whose weights can overflow a 16-bit sum on x86 without VNNI."""
+    channels: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    path: str
+    size_bytes: int
+    parameters: int
+    opset: int | None
+    is_quantized: bool
+    inputs: list[Port]
+    outputs: list[Port]
+    operators: dict[str, int]
+    planned: list[PlannedLayer]
+    """For a float model."""
+    layers: list[QuantizedLayer]
+    """For a quantized one."""
+
+
+def inspect(path: Path, op_libraries: Sequence[Path] = ()) -> Inspection:
+    file = load_model(path)
+    try:
+        operators = Counter(node.op_type for node in inlined(file.model).graph.all_nodes())
+        return Inspection(
+            path=str(path),
+            size_bytes=file.size_bytes,
+            parameters=sum(tensor.size for tensor in tensors_of(file.model)),
+            opset=file.model.opset_imports.get(""),
+            is_quantized=file.is_quantized,
+            inputs=[_port(spec, _layout(spec)) for spec in file.inputs],
+            outputs=[_port(spec) for spec in file.outputs],
+            operators=dict(operators.most_common()),
+            planned=[] if file.is_quantized else _planned(file),
+            layers=_layers(file, op_libraries) if file.is_quantized else [],
+        )
+    except MODEL_FAULTS as error:
+        raise QtoolError(
+            f"{path} is not a valid model ({brief(error, 200)}). Export it again."
+        ) from error
+
+
+def _port(spec: TensorSpec, layout: str = "") -> Port:
+    dtype = None if spec.dtype is None else str(spec.dtype)
+    return Port(spec.name, dtype, spec.shape, str(spec), layout)
+
+
+def _layout(spec: TensorSpec) -> str:
+    """What an input seems to be, going by its shape, type and name."""
+    shape = spec.shape
+    if spec.dtype is None or shape is None:
+        return "not a tensor" if spec.dtype is None else "any shape"
+    if not shape:
+        return "one value for each call; needs --feeds"
+    kind = ""
+    if len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
+        first = shape[1] in (1, 3)
+        colour = "colour" if shape[1 if first else 3] == 3 else "grey"
+        kind = f"{colour} images, channels {'first' if first else 'last'}; "
+    elif is_attention_mask(spec.name):
+        kind = "attention mask; "
+    elif len(shape) == 2 and spec.dtype.kind == "i":
+        kind = "token ids or other indices; "
+    batch = f", {shape[0]} at a time" if isinstance(shape[0], int) else ""
+    return f"{kind}samples on axis 0{batch}"
+
+
+def _planned(file: ModelFile) -> list[PlannedLayer]:
+    return [
+        PlannedLayer(
+            layer.name,
+            layer.op_type,
+            layer.weight_count,
+            layer.treatment != "float",
+            layer.reason if layer.treatment == "float" else "",
+        )
+        for layer in preview(file).layers.values()
+    ]
+
+
+def _layers(file: ModelFile, op_libraries: Sequence[Path]) -> list[QuantizedLayer]:
+    model = inlined(file.model)
+    marked = ort_fusion.mark(model)
+    try:
+        kernels, unknown = ort_fusion.kernels_by_mark(model, op_libraries), "merged or removed"
+    except QtoolError as error:
+        logging.getLogger("qtool").warning("%s", error)
+        kernels, unknown = {}, "ONNX Runtime cannot load the model"
+    saturating: dict[str, tuple[int, int]] = {}
+    for layer in integer_layers(model):
+        risky = np.zeros(0, bool)
+        if layer.filters is not None and layer.filters.dtype == np.int8:
+            risky = pairs.largest_pair_sums(layer.filters) > pairs.PAIR_LIMIT
+        saturating[layer.name] = int(risky.sum()), risky.size
+    layers = []
+    for mark, (name, node) in marked.items():
+        if node.op_type not in _LAYER_OPS:
+            continue
+        kernel = kernels.get(mark)
+        fused = (kernel or (node.op_type if kernels else "")) in ort_fusion.INTEGER_KERNELS
+        reason = "" if fused else ort_fusion.why_float(node, kernel) if kernel else unknown
+        facts = mark in saturating, kernel, fused, reason, *saturating.get(mark, (0, 0))
+        layers.append(QuantizedLayer(name, node.op_type, *facts))
+    return layers

@@ -1,0 +1,129 @@
+"""`qtool inspect`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from qtool.cli import console, options
+from qtool.cli.tables import print_table
+
+if TYPE_CHECKING:
+    from qtool.api.inspect import Inspection
+
+_EXAMPLES_SHOWN = 3
+
+
+@click.command(
+    epilog=options.examples(
+        "qtool inspect model.onnx", "qtool inspect model.int8.onnx --all-layers"
+    )
+)
+@click.argument("model", type=options.PATH)
+@click.option("--all-layers", is_flag=True, help="List every layer, not only a summary.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@options.op_library_option
+def command(model: Path, all_layers: bool, as_json: bool, op_libraries: tuple[Path, ...]) -> None:
+    """Show a model's inputs, operators and size, and what runs or would run in int8."""
+    from qtool.api.inspect import inspect
+    from qtool.report.wording import plural, size
+
+    found = inspect(model, op_libraries)
+    if as_json:
+        console.print_json(asdict(found))
+        return
+    kind = "quantized" if found.is_quantized else "float"
+    parameters = plural(found.parameters, "parameter")
+    console.out.print(
+        f"{found.path}: {kind}, {size(found.size_bytes)}, {parameters}, opset {found.opset}",
+        style="bold",
+    )
+    print_table(("Input", "Expects"), (), [(port.text, port.layout) for port in found.inputs])
+    print_table(("Output",), (), [(port.text,) for port in found.outputs])
+    keys = ", ".join(repr(port.name) for port in found.inputs)
+    _paragraph(f"Data: an .npz with arrays named {keys}, and 'labels' to measure accuracy.")
+    _paragraph("Operators: " + ", ".join(f"{op} {n}" for op, n in found.operators.items()))
+    (_print_layers if found.is_quantized else _print_plan)(found, all_layers)
+
+
+def _paragraph(text: str, style: str | None = None) -> None:
+    console.out.print(f"\n{text}", style=style)
+
+
+def _print_reasons(heading: str, layers: Sequence[tuple[str, str]]) -> None:
+    names = defaultdict(list)
+    for name, reason in layers:
+        names[reason].append(name)
+    rows = [(reason, _some(found), str(len(found))) for reason, found in names.items()]
+    if rows:
+        print_table((heading, "Layers"), ("Count",), rows)
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join([*names[:_EXAMPLES_SHOWN], *["..."] * (len(names) > _EXAMPLES_SHOWN)])
+
+
+def _print_plan(found: "Inspection", all_layers: bool) -> None:
+    from qtool.report.wording import percent, plural
+
+    planned, chosen = found.planned, [layer for layer in found.planned if layer.quantized]
+    if not planned:
+        _paragraph("The model has no layer with weights, so there is nothing to quantize.")
+        return
+    share = sum(layer.weights for layer in chosen) / max(sum(p.weights for p in planned), 1)
+    _paragraph(
+        f"`qtool quantize` would quantize {len(chosen)} of {plural(len(planned), 'layer')}, "
+        f"which hold {percent(share)} of the weights.",
+        "bold",
+    )
+    if all_layers:
+        rows = [
+            (p.name, p.op_type, "int8" if p.quantized else f"float: {p.reason}", f"{p.weights:,}")
+            for p in planned
+        ]
+        print_table(("Layer", "Operator", "Would be"), ("Weights",), rows)
+    else:
+        _print_reasons("Stays float", [(p.name, p.reason) for p in planned if not p.quantized])
+
+
+def _print_layers(found: "Inspection", all_layers: bool) -> None:
+    from qtool.report.wording import plural
+
+    layers = found.layers
+    risky = [layer for layer in layers if layer.saturating_channels]
+    _paragraph(
+        f"Of {plural(len(layers), 'layer')}, ONNX Runtime runs "
+        f"{sum(layer.int8_in_onnxruntime for layer in layers)} in integers, and qtool runs "
+        f"{sum(layer.int8_in_qtool for layer in layers)}.",
+        "bold",
+    )
+    if all_layers:
+        rows = [
+            (
+                layer.name,
+                "int8" if layer.int8_in_qtool else "float",
+                f"float: {layer.reason}" if layer.reason else layer.onnxruntime_kernel or "int8",
+                f"{layer.saturating_channels} of {layer.channels}" if layer.channels else "",
+            )
+            for layer in layers
+        ]
+        print_table(("Layer", "qtool", "ONNX Runtime"), ("Saturating channels",), rows)
+    else:
+        fallen = [(layer.name, layer.reason) for layer in layers if layer.reason]
+        _print_reasons("Float in ONNX Runtime because", fallen)
+    if not risky:
+        _paragraph("No layer can saturate on x86 without VNNI.", "bold green")
+        return
+    _paragraph(
+        f"{plural(len(risky), 'layer')} can saturate on x86 without VNNI: "
+        f"{_some([layer.name for layer in risky])}",
+        "bold yellow",
+    )
+    console.out.print(
+        "There, ONNX Runtime and OpenVINO can give wrong results with no error; qtool's engine "
+        "is exact. To be safe everywhere, quantize the float model with `qtool quantize "
+        "--target cpu`."
+    )

@@ -1,0 +1,76 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+from qtool.cli import main
+from tests.engine.models import SAMPLE_MODELS, floats, parse, scales, weights
+
+CONV = "k = DequantizeLinear <axis = 0> (filters, ws, wz)  c = Conv (d, k)"
+MATRIX = "k = DequantizeLinear <axis = 1> (w, ws, wz)  rows = Flatten (x)"
+ROWS = f"{MATRIX}  rq = QuantizeLinear (rows, s, z)  r = DequantizeLinear (rq, s, z)"
+
+
+def inspect(*arguments):
+    result = CliRunner().invoke(main, ["inspect", *map(str, arguments)])
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def quantized(tmp_path, body, filters=None):
+    model = parse(
+        f"""(float[n,8,1,1] x) => (float[] y) {{
+            q = QuantizeLinear (x, s, z)  d = DequantizeLinear (q, s, z)  {body} }}""",
+        s=0.03,
+        z=np.uint8(121),
+        w=weights(8, 4),
+        filters=weights(4, 8, 1, 1) if filters is None else filters,
+        ws=scales(4),
+        wz=np.zeros(4, np.int8),
+        bias=floats(4),
+    )
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    onnx.save(model, tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+def test_a_float_model():
+    path = SAMPLE_MODELS / "cnn" / "model.onnx"
+    printed = inspect(path)
+    assert "image: float32[batch, 1, 28, 28]" in printed
+    assert "grey images, channels first" in printed
+    found = json.loads(inspect(path, "--json"))
+    layers = found["operators"]["Conv"] + found["operators"]["Gemm"]
+    assert f"would quantize {layers} of {layers} layers" in printed
+    assert found["planned"][0]["name"] in inspect(path, "--all-layers")
+
+
+@pytest.mark.parametrize(
+    ("body", "reason", "in_qtool"),
+    [
+        (f"{CONV}  e = QuantizeLinear (c, s, z)  y = DequantizeLinear (e, s, z)", "", True),
+        (f"{CONV}  y = Neg (c)", "result is not quantized", True),
+        (f"{CONV}  r = Relu (c)  e = QuantizeLinear (r, s, z)  y = DequantizeLinear (e, s, z)", "Relu", True),
+        (f"{ROWS}  y = MatMul (r, k)", "", True),
+        (f"{ROWS}  y = Gemm (r, k, bias)", "bias is float", True),
+        (f"{ROWS}  m = MatMul (r, k)  y = Add (m, bias)", "float Gemm", True),
+        (f"{MATRIX}  y = MatMul (rows, k)", "only its weights", False),
+    ],
+)  # fmt: skip
+def test_why_a_layer_is_float_in_onnx_runtime(tmp_path, body, reason, in_qtool):
+    (layer,) = json.loads(inspect(quantized(tmp_path, body), "--json"))["layers"]
+    assert layer["int8_in_onnxruntime"] == (not reason)
+    assert reason in layer["reason"]
+    assert layer["int8_in_qtool"] == in_qtool
+
+
+@pytest.mark.parametrize(("second", "risky"), [(28, False), (29, True)])
+def test_saturation_is_found_from_the_weights(tmp_path, second, risky):
+    filters = np.zeros((4, 8, 1, 1), np.int8)
+    filters[1, 2:4, 0, 0] = 100, second
+    filters[2, 1:3, 0, 0] = 127  # neighbours, but not one pair
+    path = quantized(tmp_path, f"{CONV}  y = Neg (c)", filters)
+    assert ("1 layer can saturate" if risky else "No layer can saturate") in inspect(path)
+    assert f"{int(risky)} of 4" in inspect(path, "--all-layers")
