@@ -118,10 +118,12 @@ def _gaps(comparison: Comparison, tally: Tally, scores: Scores) -> list[str]:
             "The labels fit no output in a way that qtool knows, so there is no task metric. "
             "Name one with --metric."
         )
-    gaps += [
-        f"The float model gives NaN in {output.layout.name!r} for {output.undefined_samples} "
-        "samples. Those values are left out."
-        for output in tally.outputs
-        if output.undefined_samples
-    ]
+    for output in tally.outputs:
+        faults = {
+            "the float model gives NaN, which is left out": output.undefined_samples,
+            "only the quantized model gives NaN or infinity": output.not_finite_samples,
+            "the models give different shapes, which counts as lost": output.reshaped_samples,
+        }
+        where = f"of {tally.samples} samples of the output {output.layout.name!r}"
+        gaps += [f"In {count} {where}, {fault}." for fault, count in faults.items() if count]
     return gaps

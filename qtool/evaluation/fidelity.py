@@ -11,6 +11,7 @@ from qtool.evaluation.samples import Sample
 from qtool.signature import Array
 
 _SIGNAL, _NOISE, _COSINE, _VECTORS, _AGREED, _COMPARED, _NOT_ZERO = range(7)
+_MAX_CHANNELS = 1 << 19  # more than any vocabulary: a wider axis is a signal's length
 _BLOCK = 1 << 17  # elements: a block's error stays in the cache, and its float32 sums precise
 
 
@@ -30,8 +31,10 @@ class Fidelity:
         """Where the float model itself gave NaN."""
         self._is_float = is_float
         self._sums = GroupedSums(7)
-        self._channels: GroupedSums | None = GroupedSums(2, layout.channels)
-        self._broken = self._not_finite = 0
+        self._channels: GroupedSums | None = None
+        if is_float and layout.channels <= _MAX_CHANNELS:
+            self._channels = GroupedSums(2, layout.channels, max_groups=64)
+        self.reshaped_samples = self.not_finite_samples = 0
 
     def add(self, sample: Sample) -> float | None:
         """Returns the sample's own SQNR."""
@@ -40,7 +43,7 @@ class Fidelity:
         if reference is None or not (reference.size or quantized.size):
             return None
         same_shape = reference.shape == quantized.shape
-        self._broken += not same_shape
+        self.reshaped_samples += not same_shape
         expected = self.layout.rows(reference, sample)
         actual = self.layout.rows(quantized, sample) if same_shape else np.zeros_like(expected)
         values = np.zeros(7)
@@ -67,13 +70,14 @@ class Fidelity:
             self._channels.merge(other._channels)
         else:
             self._channels = None
-        self._broken += other._broken
-        self._not_finite += other._not_finite
+        self.reshaped_samples += other.reshaped_samples
+        self.not_finite_samples += other.not_finite_samples
         self.undefined_samples += other.undefined_samples
 
     def result(self, level: float) -> OutputResult:
         total = self._sums.total
-        found: dict[str, object] = {"broken_samples": self._broken + self._not_finite}
+        broken = self.reshaped_samples + self.not_finite_samples
+        found: dict[str, object] = {"broken_samples": broken}
         # One number that never crosses zero is a quantity, and would agree whatever its value.
         one_sided = self.layout.channels == 1 and total[_NOT_ZERO] in (0, total[_COMPARED])
         if total[_COMPARED] and not (
@@ -115,7 +119,7 @@ class Fidelity:
     def _sqnr(
         self, sums: GroupedSums, index: tuple[int, ...], level: float
     ) -> tuple[float, Interval | None]:
-        if self._not_finite:
+        if self.not_finite_samples:
             return -MAX_SQNR_DB, (-MAX_SQNR_DB, -MAX_SQNR_DB)
 
         def statistic(total: Array) -> float:
@@ -134,7 +138,7 @@ class Fidelity:
             # Masked logits are -inf in both models. A NaN of the quantized model alone is a fault.
             defined, sound = np.isfinite(expected), np.isfinite(actual)
             self.undefined_samples += bool(np.isnan(expected).any())
-            self._not_finite += bool((defined & ~sound).any())
+            self.not_finite_samples += bool((defined & ~sound).any())
             expected, actual = np.where(defined, expected, 0), np.where(defined & sound, actual, 0)
             return _powers(expected, actual, np.float64)
 

@@ -22,8 +22,8 @@ _VALUES_KEPT = 1 << 18
 class GroupedSums:
     """Sums of one array of numbers for each sample."""
 
-    def __init__(self, *shape: int) -> None:
-        groups = min(max(_VALUES_KEPT // max(math.prod(shape), 1), MIN_GROUPS), MAX_GROUPS)
+    def __init__(self, *shape: int, max_groups: int = MAX_GROUPS) -> None:
+        groups = min(max(_VALUES_KEPT // max(math.prod(shape), 1), MIN_GROUPS), max_groups)
         self._sums = np.zeros((groups, *shape))
         self._counts = np.zeros(groups, np.int64)
 

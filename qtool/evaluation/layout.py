@@ -47,9 +47,13 @@ class Layout:
     def real(self, output: Array, sample: Sample) -> Array | None:
         """Which of `all_rows` are not padding; None when all are."""
         mask = sample.token_mask
-        if not self.tokens or mask is None or mask.shape != output.shape[:2] or mask.all():
+        if mask is None or mask.all():
             return None
-        return np.repeat(mask.ravel(), math.prod(output.shape[2:-1]))
+        if self.tokens and mask.shape == output.shape[:2]:
+            return np.repeat(mask.ravel(), math.prod(output.shape[2:-1]))
+        if output.ndim == 4 and self.channel_axis == 3 and mask.shape == output.shape[:3:2]:
+            return np.repeat(mask, output.shape[1], axis=0).ravel()  # heads, then tokens
+        return None
 
     def rows(self, output: Array, sample: Sample) -> Array:
         """[positions, channels], without padding."""

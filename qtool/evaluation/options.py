@@ -32,7 +32,7 @@ class EvalOptions:
     score_threshold: float = 0.25
     engine: str = "qtool"
     backend: str | None = None
-    device: str | None = None
+    device: str = "cpu"
     threads: int | None = None
     batch_size: int | None = None
     op_libraries: Sequence[Path] = ()
@@ -49,8 +49,9 @@ class EvalOptions:
 
     @property
     def metrics(self) -> tuple[MetricChoice, ...]:
-        single = isinstance(self.metric, str) or callable(self.metric)
-        return (self.metric,) if single else tuple(self.metric)  # type: ignore[arg-type, return-value]
+        if isinstance(self.metric, str) or callable(self.metric):
+            return (self.metric,)
+        return tuple(self.metric)
 
 
 @dataclass(frozen=True)

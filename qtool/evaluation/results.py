@@ -18,7 +18,6 @@ class Section(BaseModel):
         allow_inf_nan=False,
         frozen=True,
         use_attribute_docstrings=True,
-        json_schema_serialization_defaults_required=True,
     )
 
 
@@ -118,6 +117,7 @@ class Models(Section):
 
 class DataInfo(Section):
     measured_on: MeasuredOn
+    """`eval` takes its data to be held out."""
     samples: int = 0
     source: str | None = None
     fingerprint: str | None = None
@@ -149,6 +149,7 @@ class Latency(Section):
     float_ms: float
     quantized_ms: float
     speedup: float
+    """The median of the rounds' ratios."""
     speedup_interval: Interval | None = None
     float_runtime: str
     rounds: int

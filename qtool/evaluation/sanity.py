@@ -109,10 +109,7 @@ def collapse_signs(scores: Scores) -> list[str]:
             break
     for name, output in scores.outputs.items():
         few_agree = output.agreement is not None and output.agreement < 0.5
-        if output.broken_samples:
-            count = output.broken_samples
-            signs.append(f"{name!r} has NaN, infinity or another shape in {count} samples")
-        elif output.sqnr_db is not None and output.sqnr_db < COLLAPSE_SQNR_DB:
+        if output.sqnr_db is not None and output.sqnr_db < COLLAPSE_SQNR_DB:
             signs.append(f"{name!r} has an SQNR of {output.sqnr_db:.1f} dB")
         elif few_agree and (output.sqnr_db is None or output.sqnr_db < 15):
             signs.append(f"{name!r} agrees with float only {output.agreement:.0%} of the time")

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import numpy as np
+
 from qtool.evaluation.fidelity import Fidelity
 from qtool.evaluation.intervals import within
 from qtool.evaluation.metrics.base import Change
@@ -27,8 +29,9 @@ class Tally:
     def add(self, sample: Sample) -> None:
         self.samples += 1
         self.inputs.add(sample.feeds)
-        sqnrs = [db for output in self.outputs if (db := output.add(sample)) is not None]
-        changes = [change for metric in self.task.metrics if (change := metric.add(sample))]
+        with np.errstate(all="ignore"):  # a broken model's NaN is a result, not an accident
+            sqnrs = [db for output in self.outputs if (db := output.add(sample)) is not None]
+            changes = [change for metric in self.task.metrics if (change := metric.add(sample))]
         if changes:
             self._effects[changes[0].effect] += 1
         if changes or (sqnrs and not self._compares_answers):

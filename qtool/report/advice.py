@@ -27,9 +27,7 @@ def advice(report: Report) -> Iterator[str]:
         yield "See which layers stayed float, and why, with `qtool inspect` on the quantized model."
     if "min-speedup" in failed:
         yield "See where the time goes with `qtool bench --profile`."
-    if report.data.measured_on == "calibration":
-        yield "Calibration samples flatter a model. Measure on others with `--eval-data`."
-    elif not report.gates and not report.collapsed:
+    if report.data.measured_on == "held_out" and not report.gates and not report.collapsed:
         gate = (
             "--max-drop 1%"
             if report.metrics

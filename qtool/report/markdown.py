@@ -8,7 +8,7 @@ from qtool.report.schema import Report
 _MARKS = {"good": "✅", "bad": "❌", "doubt": "⚠️", "plain": "📏"}
 # Markdown's own syntax, and what GitHub and GitLab turn into mentions, emoji, maths and links.
 _SYNTAX = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])")
-_LINKED = re.compile(r"[@#!:](?=[\w/])|(?<=www)\.")
+_LINKED = re.compile(r"@(?=\w)|[#!](?=\d)|:(?=//|[\w+-]+:)|(?<=www)\.")
 
 
 def render(report: Report) -> str:

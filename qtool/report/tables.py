@@ -1,8 +1,9 @@
 """A report as tables of plain text, which each format escapes and draws in its own way."""
 
+import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from qtool.evaluation.results import GateResult, OutputResult
 from qtool.report import wording
@@ -27,11 +28,17 @@ class Table:
         """Each column's name, and whether it holds numbers."""
         return [(name.removeprefix(">"), name.startswith(">")) for name in self.columns]
 
+    def without(self, *names: str) -> "Table":
+        """Drops columns to the right of those that have a tone."""
+        kept = [index for index, (name, _) in enumerate(self.headings) if name not in names]
+        rows = [[row[index] for index in kept] for row in self.rows]
+        return replace(self, columns=[self.columns[index] for index in kept], rows=rows)
+
     def first(self, count: int) -> "Table":
         if len(self.rows) <= count:
             return self
         note = f"{self.note} The JSON report lists {len(self.rows) - count:,} more.".strip()
-        return Table(self.title, self.columns, self.rows[:count], self.tones, note)
+        return replace(self, rows=self.rows[:count], note=note)
 
 
 def gates(report: Report) -> Table:
@@ -127,7 +134,7 @@ def layer_costs(report: Report) -> Table:
     return Table("Costliest layers", columns, rows, note=note)
 
 
-def left_in_float(report: Report) -> Table:
+def left_in_float(report: Report, names: int = 12) -> Table:
     """One row for each reason, the most work first."""
     layers = report.quantization.layers if report.quantization else []
     groups: dict[tuple[str, str], list[PlannedLayer]] = {}
@@ -137,11 +144,11 @@ def left_in_float(report: Report) -> Table:
     total = sum(layer.macs or 0 for layer in layers)
     rows = [
         (
-            _some([layer.name for layer in group]),
-            _some(list(dict.fromkeys(layer.op_type for layer in group))),
+            _some([layer.name for layer in group], names),
+            _some(list(dict.fromkeys(layer.op_type for layer in group)), 3),
             treatment_name(treatment),
             reason,
-            percent(sum(layer.macs or 0 for layer in group) / max(total, 1)),
+            percent(sum(layer.macs or 0 for layer in group) / max(total, 1) or None),
         )[: 5 if total else 4]
         for (treatment, reason), group in groups.items()
     ]
@@ -232,7 +239,7 @@ def provenance(report: Report) -> Table:
         ("Options", report.options),
     ):
         if options:
-            rows.append((title, ", ".join(f"{name}={value}" for name, value in options.items())))
+            rows.append((title, _settings(options)))
     batch = f", batch size {data.batch_size}" if data.batch_size else ""
     rows.append(("Engine", wording.engine(report) + batch))
     rows.append(("Versions", ", ".join(f"{name} {v}" for name, v in report.versions.items())))
@@ -240,8 +247,13 @@ def provenance(report: Report) -> Table:
 
 
 def treatment_name(treatment: str) -> str:
-    names = {"static": "static int8", "dynamic": "dynamic int8", "weight_only": "int8 weights only"}
+    names = {"static": "static int8", "dynamic": "dynamic int8", "weight_only": "weight-only"}
     return names.get(treatment, treatment)
+
+
+def _settings(options: Mapping[str, object]) -> str:
+    given = {name: value for name, value in options.items() if value not in (None, [])}
+    return ", ".join(f"{name}={json.dumps(v, ensure_ascii=False)}" for name, v in given.items())
 
 
 def _outcome(gate: GateResult) -> tuple[str, Tone]:
@@ -251,7 +263,7 @@ def _outcome(gate: GateResult) -> tuple[str, Tone]:
 
 
 def _channel(output: OutputResult) -> str:
-    index = "" if output.worst_channel is None else f" (#{output.worst_channel})"
+    index = "" if output.worst_channel is None else f" (at {output.worst_channel})"
     return quantity(output.worst_channel_sqnr_db, "dB") + index
 
 
@@ -263,6 +275,6 @@ def _agreement(output: OutputResult) -> str:
     )
 
 
-def _some(names: list[str], shown: int = 3) -> str:
+def _some(names: list[str], shown: int) -> str:
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + more

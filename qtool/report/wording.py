@@ -50,14 +50,15 @@ def verdict(report: Report) -> Verdict:
     return Verdict("PASSED", "good", f"{held}.")
 
 
-def basis(report: Measurements) -> str:
+def basis(report: Report) -> str:
     """What accuracy was measured on."""
     data = report.data
     if data.measured_on == "unmeasured":
         return "Accuracy was not measured."
-    kind = "held-out" if data.measured_on == "held_out" else "calibration"
+    held_out = "held-out sample" if report.command == "quantize" else "sample"
+    kind = held_out if data.measured_on == "held_out" else "calibration sample"
     source = f" of {data.source}" if data.source else ""
-    return f"Measured on {plural(data.samples, f'{kind} sample')}{source}, with {engine(report)}."
+    return f"Measured on {plural(data.samples, kind)}{source}, with {engine(report)}."
 
 
 def engine(report: Measurements) -> str:

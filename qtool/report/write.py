@@ -17,9 +17,9 @@ def as_document(report: Report) -> dict[str, Any]:
     return {key: document[key] for key in ("schema_version", "passed", "gates")} | document
 
 
-def json_schema() -> dict[str, Any]:
+def json_schema() -> str:
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return dialect | Report.model_json_schema(mode="serialization")
+    return json.dumps(dialect | Report.model_json_schema(mode="serialization"), indent=2)
 
 
 def _json(report: Report) -> str:

@@ -57,6 +57,22 @@ def test_padding_is_left_out_and_channels_are_last(tmp_path):
     )
 
 
+def test_padding_is_left_out_of_a_cache_of_heads(tmp_path):
+    feeds = text_feeds([3, 5], 5)
+    before = RNG.standard_normal((2, 4, 5, 6))
+    after = np.where(feeds["attention_mask"][:, None, :, None], 1.1 * before, 1000)
+    found = Echo(tmp_path, before, after, feeds=feeds).scores().outputs["out"]
+    assert found.sqnr_db == pytest.approx(20, abs=1e-3)
+
+
+def test_an_output_of_another_shape_counts_as_lost(tmp_path):
+    echo = Echo(tmp_path, np.ones((10, 3)), np.ones((10, 3)))
+    widths = iter([3] * 9 + [2])
+    scores = echo.comparison(batch_size=1).score(lambda feeds: {"out": np.ones((1, next(widths)))})
+    found = scores.outputs["out"]
+    assert (found.sqnr_db, found.agreement, found.broken_samples) == pytest.approx((10, 0.9, 1))
+
+
 def test_nan_in_the_quantized_output_is_total_loss(tmp_path):
     values = RNG.standard_normal((6, 3))
     echo = Echo(tmp_path, values, values, np.zeros(6, int))

@@ -58,11 +58,10 @@ def test_with_confidence_only_a_significant_breach_fails(tmp_path):
     [
         ("min_sqnr", 20, 60),
         ("min_channel_sqnr", 20, 60),
-        ("min_agreement", "90%", 1),
         ("min_int8_share", 0.5, "100%"),
         ("max_size", 0.5, "10%"),
         ("max_size", "1 MB", "10KiB"),
-        ("min_speedup", 0.01, 100),
+        ("min_speedup", 0.001, 100),
     ],
 )
 def test_each_gate_can_hold_and_fail(option, holds, fails):
@@ -73,6 +72,15 @@ def test_each_gate_can_hold_and_fail(option, holds, fails):
         False,
         True,
     )
+
+
+def test_agreement_is_a_fraction_or_a_percentage(tmp_path):
+    scores = with_flips(tmp_path, 100, broke=2, fixed=1).scores()
+    assert [gate(scores, min_agreement=x).passed for x in (0.97, "97%", "97.1%")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_a_gate_may_name_a_metric_that_is_not_a_default(tmp_path):

@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, Self, TypedDict, Unpack
 
 import numpy as np
 
@@ -27,6 +27,15 @@ class Change:
     reference: str
     quantized: str
     label: str | None = None
+
+
+class Traits(TypedDict, total=False):
+    """The first three are as in `MetricResult`, and `decisions` as in `interval`."""
+
+    higher_is_better: bool
+    fraction: bool
+    chance: float | None
+    decisions: float
 
 
 class Metric(ABC):
@@ -56,29 +65,12 @@ class SummedMetric(Metric):
         self.sums.merge(other.sums)
 
     def paired(
-        self,
-        name: str,
-        value: Callable[[Array], float],
-        level: float,
-        *,
-        higher_is_better: bool = True,
-        fraction: bool = True,
-        chance: float | None = None,
-        decisions: float | None = None,
+        self, name: str, value: Callable[[Array], float], level: float, **traits: Unpack[Traits]
     ) -> dict[str, MetricResult]:
         with np.errstate(all="ignore"):
             reference, quantized = map(value, self.sums.total)
-        return paired(
-            name,
-            reference,
-            quantized,
-            self.sums.replicates(lambda total: value(total[0]) - value(total[1])),
-            level,
-            higher_is_better=higher_is_better,
-            fraction=fraction,
-            chance=chance,
-            decisions=decisions,
-        )
+        differences = self.sums.replicates(lambda total: value(total[0]) - value(total[1]))
+        return paired(name, reference, quantized, differences, level, **traits)
 
 
 def paired(
@@ -87,27 +79,25 @@ def paired(
     quantized: float,
     differences: Sequence[float],
     level: float,
-    *,
-    higher_is_better: bool = True,
-    fraction: bool = True,
-    chance: float | None = None,
-    decisions: float | None = None,
+    **traits: Unpack[Traits],
 ) -> dict[str, MetricResult]:
     """`differences` are jackknife replicates of float minus quantized."""
     if not math.isfinite(reference):
         return {}
-    sign = 1 if higher_is_better else -1
-    if not abs(quantized) < _WORST:
-        quantized, differences = 0.0 if fraction else -sign * _WORST, ()
+    sign, fraction = 1 if traits.get("higher_is_better", True) else -1, traits.get("fraction", True)
+    broken = not abs(quantized) < _WORST
+    if broken:
+        quantized = 0.0 if fraction and sign > 0 else -sign * _WORST
     drop = sign * (reference - quantized) + 0.0
+    bounds = (drop, drop) if broken else interval(drop, differences, level, traits.get("decisions"))
     result = MetricResult(
         float=reference,
         quantized=quantized,
         drop=drop,
-        drop_interval=interval(drop, differences, level, decisions),
-        higher_is_better=higher_is_better,
+        drop_interval=bounds,
+        higher_is_better=sign > 0,
         fraction=fraction,
-        chance=chance,
+        chance=traits.get("chance"),
     )
     return {name: result}
 
@@ -137,5 +127,6 @@ def label_of(sample: Sample) -> Array:
 
 
 def class_name(index: object, names: Sequence[str] | None) -> str:
-    known = isinstance(index, int | np.integer) and names and 0 <= index < len(names)
-    return names[index] if known else "NaN" if index == -1 else str(index)  # type: ignore[index, call-overload]
+    if names and isinstance(index, int | np.integer) and 0 <= index < len(names):
+        return names[int(index)]
+    return "NaN" if index == -1 else str(index)

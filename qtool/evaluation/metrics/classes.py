@@ -92,7 +92,12 @@ class Accuracy(SummedMetric):
         if self.names:
             reference, quantized, labels = labelled_rows(sample, layout)
         else:
-            reference, quantized = (layout.rows(o, sample) for o in both(sample, layout.name))
+            reference, quantized = (
+                layout.rows(outputs.get(layout.name, np.empty(0)), sample)
+                for outputs in (sample.reference, sample.quantized)
+            )
+            if reference.shape != quantized.shape or not reference.size:
+                return None
         before, after = layout.answers(reference), layout.answers(quantized)
         if labels is not None:
             hits = [self._hits(reference, before, labels), self._hits(quantized, after, labels)]
