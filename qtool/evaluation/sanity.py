@@ -91,7 +91,7 @@ def _near_chance(name: str, metric: MetricResult, samples: int) -> bool:
         return metric.float > chance / 4
     if not metric.higher_is_better:
         return metric.float > 0.95 * chance
-    luck = min(2 * math.sqrt(chance * (1 - chance) / samples), 0.15)
+    luck = min(3 * math.sqrt(chance * (1 - chance) / samples), 0.15)
     return chance < 1 and metric.float < chance + max(luck, 0.05 * (1 - chance))
 
 

@@ -19,7 +19,9 @@ def as_document(report: Report) -> dict[str, Any]:
 
 def json_schema() -> str:
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return json.dumps(dialect | Report.model_json_schema(mode="serialization"), indent=2)
+    schema = Report.model_json_schema(mode="serialization")
+    schema["required"] += ["schema_version", "gates", "metrics", "outputs"]
+    return json.dumps(dialect | schema, indent=2)
 
 
 def _json(report: Report) -> str:
