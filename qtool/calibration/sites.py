@@ -52,7 +52,7 @@ def find_sites(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, Site]:
         if layer.is_conv:
             axes[layer.output] = layer.channel_axis
             result = after_clamp(layer.output)
-            sites.setdefault(result, Site(layer.channel_axis, skip=_skip_term(result)))
+            sites.setdefault(result, Site(layer.channel_axis, skip=skip_term(result)))
     for node in chain_nodes(model, layers):
         axis = axes.get(data_inputs(node)[0]) if keeps_axes(node) else None
         for value in node.outputs:
@@ -65,7 +65,7 @@ def find_sites(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, Site]:
     return sites
 
 
-def _skip_term(value: ir.Value) -> ir.Value | None:
+def skip_term(value: ir.Value) -> ir.Value | None:
     add = sole_consumer(value, "Add")
     clamp = None if add is None else sole_consumer(add.outputs[0])
     if add is None or clamp is None or not is_op(clamp, "Relu", "Clip"):

@@ -54,6 +54,16 @@ class EvalOptions:
         return tuple(self.metric)
 
 
+@dataclass(frozen=True, kw_only=True)
+class LayerOptions:
+    layers: bool = False
+    layer_samples: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.layer_samples is not None and self.layer_samples < 1:
+            raise QtoolError(f"--layer-samples must be at least 1, not {self.layer_samples}.")
+
+
 @dataclass(frozen=True)
 class DropLimit:
     """`[METRIC=]N[%]`: N points or units of the metric, or N percent of its float value."""

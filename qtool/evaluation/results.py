@@ -198,6 +198,16 @@ class LayerCost(Section):
     accumulated_sqnr_db: float | None = None
     """Of this layer's output, with every layer before it quantized too."""
     clipping_rate: float | None = None
+    """The share of values outside the range: of its input or its result, whichever is larger."""
     weight_sqnr_db: float | None = None
+    """Local, with only the weights quantized."""
     activation_sqnr_db: float | None = None
+    """Local, with only the input and the result quantized."""
     blame: Literal["weights", "activations"] | None = None
+
+
+class Ranking(Section):
+    layers: list[LayerCost]
+    """The costliest first."""
+    samples: int
+    warnings: list[str] = []

@@ -100,6 +100,15 @@ def spread(dataset: Dataset, count: int) -> Dataset:
     return dataset.subset([int(first) * step + i for first in firsts for i in range(step)])
 
 
+def draw(dataset: Dataset, count: int, seed: int) -> list[int]:
+    """The ascending positions of up to `count` random samples, taken in twos as by `spread`."""
+    if count >= len(dataset):
+        return list(range(len(dataset)))
+    step = max(dataset.group_size, 2 if count > 1 else 1)
+    groups = np.random.default_rng(seed).permutation(len(dataset) // step)[: max(count // step, 1)]
+    return [int(group) * step + i for group in np.sort(groups) for i in range(step)]
+
+
 def _as_array(value: Any) -> Array:
     """ONNX Runtime returns a sequence as a list, of arrays or (from ZipMap) of dictionaries."""
     if not isinstance(value, list):

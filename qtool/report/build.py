@@ -13,7 +13,7 @@ from pydantic import JsonValue
 from qtool import __version__
 from qtool.evaluation.gates import judge
 from qtool.evaluation.options import Gates
-from qtool.evaluation.results import Coverage, LayerCost, Measurements, Models
+from qtool.evaluation.results import Coverage, Measurements, Models, Ranking
 from qtool.report.advice import advice
 from qtool.report.schema import PlannedLayer, Quantization, Report
 from qtool.report.wording import doubt
@@ -28,12 +28,13 @@ def build_report(
     *,
     options: Sequence[Any] = (),
     quantization: Quantization | None = None,
-    layers: list[LayerCost] | None = None,
+    ranking: Ranking | None = None,
     next_steps: Sequence[str] = (),
 ) -> Report:
     """`options` are dataclasses to record. `next_steps` come before the general advice."""
     results = judge(gates, measured)
     doubts = [doubt(gate, measured) for gate in results if not gate.decided]
+    doubts += ranking.warnings if ranking else []
     for warning in doubts:
         _log.warning("%s", warning)
     report = Report(
@@ -43,7 +44,8 @@ def build_report(
         gates=results,
         significant_only=gates.confidence is not None,
         quantization=quantization,
-        layers=layers,
+        layers=ranking.layers if ranking else None,
+        layer_samples=ranking.samples if ranking else None,
         options={k: v for group in (*options, gates) for k, v in given_options(group).items()},
         versions=_versions(measured.engine.name),
     )

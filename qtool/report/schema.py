@@ -86,6 +86,8 @@ class Report(Measurements):
     quantization: Quantization | None = None
     layers: list[LayerCost] | None = None
     """From `eval --layers`, the costliest first."""
+    layer_samples: int | None = None
+    """How many samples `layers` was measured on."""
     next_steps: list[str] = []
     options: dict[str, JsonValue] = {}
     """The data, metric and gate options that differ from their defaults."""

@@ -131,6 +131,8 @@ def layer_costs(report: Report) -> Table:
     ]
     columns = ("Layer", "Operator", ">At output", ">Local", ">Accumulated", ">Clipped", "Blame")
     note = "At output: the model's SQNR with only this layer quantized. Lower costs more."
+    if report.layer_samples:
+        note += f" From {plural(report.layer_samples, 'sample')}."
     return Table("Costliest layers", columns, rows, note=note)
 
 
