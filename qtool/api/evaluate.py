@@ -10,11 +10,13 @@ from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource, open_dataset
 from qtool.evaluation.compare import compare
 from qtool.evaluation.comparison import Comparison
+from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.metadata import Interface, read_metadata
-from qtool.evaluation.options import EvalOptions, Gates
+from qtool.evaluation.options import EvalOptions, Gates, LayerOptions
 from qtool.evaluation.runners import check_pair
 from qtool.files import StrPath
 from qtool.graph.load import ModelFile, load_model
+from qtool.graph.normalise import normalise
 from qtool.report.build import build_report
 from qtool.report.schema import PlannedLayer, Quantization, Report
 from qtool.report.write import check_report_paths, write_report
@@ -30,14 +32,12 @@ def evaluate(
 ) -> Report:
     """Compare a quantized model with its float original, as `qtool eval` does.
 
-    `options` are the command's, with underscores: `max_drop=1`, `metric="f1"`, `samples=500`.
+    `options` are the command's, with underscores: `max_drop=1`, `metric="f1"`, `layers=True`.
     A failed gate raises nothing: read `passed` in the result, which has the JSON report's fields.
     """
-    data_options, eval_options, gates = gather(options, DataOptions, EvalOptions, Gates)
+    groups = gather(options, DataOptions, EvalOptions, Gates, LayerOptions)
     paths = [Path(p) for p in ([report] if isinstance(report, str | os.PathLike) else report)]
-    return evaluate_with(
-        float_model, quantized_model, data, paths, data_options, eval_options, gates
-    )
+    return evaluate_with(float_model, quantized_model, data, paths, *groups)
 
 
 def evaluate_with(
@@ -48,6 +48,7 @@ def evaluate_with(
     data_options: DataOptions,
     options: EvalOptions,
     gates: Gates,
+    layer_options: LayerOptions,
 ) -> Report:
     reference, quantized = load_model(float_model), load_model(quantized_model)
     check_pair(reference, quantized)
@@ -57,10 +58,20 @@ def evaluate_with(
     check_report_paths(reports, [*reference.files, *quantized.files, *dataset.files, *baseline])
 
     comparison = Comparison(reference, dataset, options, gates)
+    ranking = None
+    if layer_options.layers:
+        ranking = LayerAnalysis(normalise(reference), quantized, options).run(
+            dataset, layer_options.layer_samples, data_options.seed
+        )
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else None
     measured = compare(comparison, quantized, source=source)
     report = build_report(
-        "eval", measured, gates, options=(data_options, options), quantization=quantization
+        "eval",
+        measured,
+        gates,
+        options=(data_options, options, layer_options),
+        quantization=quantization,
+        ranking=ranking,
     )
     for path in reports:
         write_report(report, path)

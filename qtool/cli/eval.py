@@ -6,9 +6,23 @@ import click
 
 from qtool.cli.data_options import data_options
 from qtool.cli.eval_options import conclude, eval_options, gate_options, json_option, report_option
-from qtool.cli.options import PATH, examples
+from qtool.cli.options import PATH, examples, grouped
 from qtool.data.options import DataOptions
-from qtool.evaluation.options import EvalOptions, Gates
+from qtool.evaluation.options import EvalOptions, Gates, LayerOptions
+
+_layer_options = grouped(
+    "layer_options",
+    LayerOptions,
+    click.option(
+        "--layers", is_flag=True, help="Rank the layers by what each costs at the output."
+    ),
+    click.option(
+        "--layer-samples",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="Samples for --layers. Default: 32, and down to 4 for a large model.",
+    ),
+)
 
 
 @click.command(
@@ -22,6 +36,7 @@ from qtool.evaluation.options import EvalOptions, Gates
 @click.option(
     "--data", type=PATH, required=True, help="Samples to compare on, with labels if you have them."
 )
+@_layer_options
 @report_option
 @json_option
 @gate_options
@@ -31,6 +46,7 @@ def command(
     float_model: Path,
     quantized_model: Path,
     data: Path,
+    layer_options: LayerOptions,
     reports: tuple[Path, ...],
     as_json: bool,
     gates: Gates,
@@ -45,6 +61,13 @@ def command(
     from qtool.api.evaluate import evaluate_with
 
     report = evaluate_with(
-        float_model, quantized_model, data, reports, data_options, eval_options, gates
+        float_model,
+        quantized_model,
+        data,
+        reports,
+        data_options,
+        eval_options,
+        gates,
+        layer_options,
     )
     conclude(report, as_json)

@@ -55,15 +55,13 @@ class LayerAnalysis:
     def is_possible(self) -> bool:
         return bool(self._layers and self._ends)
 
-    def check(self) -> None:
+    def run(self, dataset: Dataset, samples: int | None = None, seed: int = 0) -> Ranking:
         if not self.is_possible:
             why = " ".join(self._gaps()) or "It has no quantized Conv, Gemm, MatMul or table."
             raise QtoolError(
                 f"--layers finds no layer to analyse in {self._quantized.path}. {why} "
                 "Give the float model that it was made from, or leave --layers out."
             )
-
-    def run(self, dataset: Dataset, samples: int | None = None, seed: int = 0) -> Ranking:
         chosen = self.sample(dataset, samples, seed)
         with progress.task("Analysing layers", len(chosen)) as advance:
             return self.rank(self.tally(chosen, advance))
