@@ -68,7 +68,9 @@ def _observe(
             calibration.tensors[name] = TensorStatistics.suited_to(x, site.axis)
         statistics = calibration.tensors[name]
         statistics.elements += x.size
-        statistics.observe(real_tokens(x, site.axis, batch), call + turn if site.per_call else None)
+        statistics.observe(real_tokens(x, site.axis, batch))
+        if site.per_call:
+            statistics.observe_call(x, call + turn)
 
 
 def _hash_of(batch: Batch) -> int:

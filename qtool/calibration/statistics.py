@@ -1,4 +1,4 @@
-"""What is known about one tensor. The result is the same in any order, and however it is sharded."""
+"""What is known about one tensor. It is the same in any order, and however it is sharded."""
 
 import math
 from dataclasses import dataclass, field
@@ -53,12 +53,9 @@ class TensorStatistics:
     def top_keys(self) -> Array:
         return key_of(np.maximum(np.maximum(-self.low, self.high), np.float32(0)))
 
-    def observe(self, x: Array, call: int | None = None) -> None:
-        """Take in one non-empty float32 array; with `call`, also remember its own ranges."""
-        if self.axis is not None and (x.ndim < -self.axis or x.shape[self.axis] != self.channels):
-            self._pool_channels()
-        outer = 1 if self.axis is None else math.prod(x.shape[: self.axis])
-        x = np.ascontiguousarray(x).reshape(outer, self.channels, -1)
+    def observe(self, x: Array) -> None:
+        """Take in one non-empty float32 array."""
+        x = self._by_channel(x)
         with np.errstate(over="ignore"):
             moments = channel_moments(x).astype(np.float32)
         if not np.isfinite(moments).all():
@@ -67,8 +64,13 @@ class TensorStatistics:
         self._widen(moments[0], moments[1])
         exact_sum.add(self.sums, np.ascontiguousarray(moments[2:].T))
         count_bins(x, self.top_keys, self.counts)
-        if call is not None:
-            self._keep({call: moments[:2].copy()})
+
+    def observe_call(self, x: Array, call: int) -> None:
+        """Remember the ranges that dynamic quantization would meet, padding and all."""
+        if len(self.call_ranges) < KEPT_CALLS or call < max(self.call_ranges):
+            ranges = channel_moments(self._by_channel(x))[:2].astype(np.float32)
+            if np.isfinite(ranges).all():
+                self._keep({call: ranges})
 
     def merge(self, other: "TensorStatistics") -> None:
         """Take in `other`, which is used up."""
@@ -82,6 +84,12 @@ class TensorStatistics:
         self.elements += other.elements
         self.finite &= other.finite
         self._keep(other.call_ranges)
+
+    def _by_channel(self, x: Array) -> Array:
+        if self.axis is not None and (x.ndim < -self.axis or x.shape[self.axis] != self.channels):
+            self._pool_channels()
+        outer = 1 if self.axis is None else math.prod(x.shape[: self.axis])
+        return np.ascontiguousarray(x).reshape(outer, self.channels, -1)
 
     def _keep(self, ranges: dict[int, Array]) -> None:
         self.call_ranges = dict(sorted({**self.call_ranges, **ranges}.items())[:KEPT_CALLS])

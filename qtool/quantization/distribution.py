@@ -15,9 +15,11 @@ Bins = tuple[Array, Array, Array]
 """Bins of all channels: their two edges, their counts and their channels."""
 
 # New data exceeds what calibration saw in each channel. As many new samples again are taken to put
-# this many values beyond each end, in a tail that decays over this share of the channel's extent.
+# this many values beyond each end, in an exponential tail.
 _UNSEEN_VALUES = 4.0
-_TAIL_LENGTH = 0.15
+_USUAL_TAIL_LENGTH = 0.5  # as a share of the channel's extent, where it cannot be measured
+_LEAST_CALLS = 8
+_K = 1.0
 _TAIL_BINS = 8
 _FEW_VALUES = 30
 _ROUNDING_NOISE = 1 / (12 * 255**2)
@@ -56,7 +58,7 @@ class Distribution:
             np.maximum(power - mean**2, 0),
             1 - statistics.counts[:, :, 0].sum(1) / counts,
             calls.astype(np.float64),
-            *_extrapolate(statistics, mean),
+            *_extrapolate(statistics, mean, _tail_length(calls, mean)),
             statistics,
         )
 
@@ -127,13 +129,22 @@ class Distribution:
         return shares
 
 
-def _extrapolate(statistics: TensorStatistics, mean: Array) -> tuple[Array, Array]:
+def _tail_length(call_ranges: Array, mean: Array) -> float:
+    """By how much a channel's loudest call tends to outdo the next loudest."""
+    if len(call_ranges) < _LEAST_CALLS:
+        return _USUAL_TAIL_LENGTH
+    second, first = np.sort(np.abs(call_ranges - mean).max(1), axis=0)[-2:]
+    gaps = (first - second) / np.maximum(second, np.median(first) / 4 + 1e-30)
+    return _K*min(float(np.sqrt(np.mean(gaps**2))), 1.0)
+
+
+def _extrapolate(statistics: TensorStatistics, mean: Array, length: float) -> tuple[Array, Array]:
     ends = np.array([statistics.low, statistics.high], np.float64)
     seen = statistics.counts[:, :, 1:].sum((1, 2))
     spans = np.abs(ends - mean)
     # A channel that hardly ever spoke may yet be as loud as the others.
     spans = np.maximum(spans, np.median(spans, axis=1, keepdims=True) * np.exp(-seen / _FEW_VALUES))
-    tails = _TAIL_LENGTH * spans * [[-1], [1]]
-    clipping = 2 * _UNSEEN_VALUES * _TAIL_LENGTH**2 / np.maximum(seen, 1)
+    tails = length * spans * [[-1], [1]]
+    clipping = 2 * _UNSEEN_VALUES * length**2 / np.maximum(seen, 1)
     lengths = np.log(np.maximum(clipping / _ROUNDING_NOISE, 1))
     return tails, np.clip(ends + lengths * tails, ends[0].min(), ends[1].max())

@@ -17,6 +17,7 @@ from qtool.graph.query import (
     channel_vector,
     input_at,
     is_op,
+    operand,
     producer,
     rank,
     sole_consumer,
@@ -40,6 +41,7 @@ _Slot = tuple[ir.Node, int]
 class _Norm:
     """The gain and offset of a normalisation that can absorb a map."""
 
+    tensors: tuple[ir.Value, ...]
     gain: _Slot
     offset: _Slot
     skips: tuple[Layer, ...] | None
@@ -135,7 +137,7 @@ def _apply(plan: Plan, layers: list[Layer], channel_map: ChannelMap, norm: _Norm
         return
     ones = np.ones_like(channel_map.scale)
     absorbed = ChannelMap(ones, channel_map.shift) if norm.skips else channel_map
-    plan.maps[str(layers[0].input.name)] = absorbed
+    plan.maps.update((str(value.name), absorbed) for value in norm.tensors)
     gain, offset = (_vector(slot, len(ones)) for slot in (norm.gain, norm.offset))
     assert gain is not None
     plan.constants[str(norm.gain[0].name), norm.gain[1]] = gain / absorbed.scale
@@ -152,14 +154,24 @@ def _vector(slot: _Slot, channels: int) -> Array | None:
 
 def _norm_before(context: Context, plan: Plan, layers: list[Layer]) -> _Norm | None:
     value, channels = layers[0].input, layers[0].inputs
+    nodes, tensors = {layer.node for layer in layers}, [value]
+    # Exporters flatten the tokens before a Gemm; the channels stay last.
+    if (reshape := producer(value, "Reshape")) and not _other_readers(value, nodes):
+        value, nodes = operand(reshape, 0), {reshape}
+        tensors.append(value)
+        if value.shape is None or list(value.shape[-1:]) != [channels]:
+            return None
     slots = _affine_slots(value, channels)
-    if slots is None or layers[0].is_conv or value.is_graph_output():
+    if slots is None or layers[0].is_conv or any(v.is_graph_output() for v in tensors):
         return None
-    nodes = {layer.node for layer in layers}
-    others = [node for node in value.consumers() if node not in nodes and not is_op(node, "Shape")]
+    others = _other_readers(value, nodes)
     skips = [_skip_layer(context.layer_at, plan, node, value, channels) for node in others]
     found = tuple(skip for skip in skips if skip is not None)
-    return _Norm(*slots, found if len(found) == len(skips) else None)
+    return _Norm(tuple(tensors), *slots, found if len(found) == len(skips) else None)
+
+
+def _other_readers(value: ir.Value, known: Collection[ir.Node]) -> list[ir.Node]:
+    return [node for node in value.consumers() if node not in known and not is_op(node, "Shape")]
 
 
 def _affine_slots(value: ir.Value, channels: int) -> tuple[_Slot, _Slot] | None:
