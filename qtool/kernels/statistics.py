@@ -7,14 +7,12 @@ and so on; bin 1 also holds all smaller magnitudes, and bin 0 holds zeros.
 
 import numpy as np
 
+from qtool.kernels.registry import native_problem
 from qtool.signature import Array
 
-try:
+_IS_COMPILED = native_problem() is None
+if _IS_COMPILED:
     from qtool.kernels import _native
-
-    _native.count_bins
-except (ImportError, AttributeError):
-    _native = None
 
 BINS = 64
 _KEY_SHIFT = 20
@@ -33,7 +31,7 @@ def key_floor(keys: Array) -> Array:
 
 def channel_moments(x: Array) -> Array:
     """Four rows: each channel's minimum, maximum, sum and sum of squares."""
-    if _native is None:
+    if not _IS_COMPILED:
         return reference_moments(x)
     moments = np.empty((4, x.shape[1]))
     _native.channel_moments(x, moments)
@@ -42,7 +40,7 @@ def channel_moments(x: Array) -> Array:
 
 def count_bins(x: Array, top_keys: Array, counts: Array) -> None:
     """Add the elements of `x` to int64 `counts[channel, sign, bin]`."""
-    (reference_count_bins if _native is None else _native.count_bins)(x, top_keys, counts)
+    (_native.count_bins if _IS_COMPILED else reference_count_bins)(x, top_keys, counts)
 
 
 def reference_moments(x: Array) -> Array:

@@ -8,7 +8,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 option(QTOOL_PYTHON "Build the Python extension, not only the kernel library" ON)
 
 find_package(Threads REQUIRED)
-add_library(qtool_kernels STATIC cpu.cpp dispatch.cpp pool.cpp isa/scalar.cpp)
+add_library(qtool_kernels STATIC cpu.cpp dispatch.cpp pool.cpp statistics.cpp isa/scalar.cpp)
 target_include_directories(qtool_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(qtool_kernels PUBLIC Threads::Threads)
 
@@ -17,6 +17,10 @@ if(MSVC)
   target_compile_options(qtool_kernels PRIVATE /W3 /fp:precise)
 else()
   target_compile_options(qtool_kernels PRIVATE -O2 -Wall -Wextra -ffp-contract=off -fno-math-errno)
+endif()
+# Plain loops, which GCC vectorizes only at this level.
+if(NOT MSVC)
+  set_source_files_properties(statistics.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()
 # These two passes reorder the micro-kernels until their accumulators no longer fit in registers.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

@@ -6,6 +6,7 @@
 #include "dispatch.h"
 #include "pool.h"
 #include "read_jobs.h"
+#include "statistics_bindings.h"
 
 namespace qtool {
 namespace {
@@ -141,6 +142,7 @@ NB_MODULE(_native, m) {
   m.attr("DEPTHWISE_REACH") = kDepthwiseReach;
   m.def("paths", paths);
   m.def("chain", chain);
+  bind_statistics(m);
   nb::class_<Op>(m, "Op").def("__call__", &Op::run);
   nb::class_<Weights>(m, "Weights").def_prop_ro("pair_safe", [](const Weights& weights) {
     return weights.packed->weights.pair_safe;
