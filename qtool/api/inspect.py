@@ -10,8 +10,8 @@ import numpy as np
 
 from qtool.api.quantize import preview
 from qtool.data.conform import is_attention_mask
-from qtool.engine.graph import inlined
 from qtool.engine.lower import MODEL_FAULTS
+from qtool.engine.source import inlined_copy
 from qtool.engine.survey import integer_layers
 from qtool.errors import QtoolError, brief
 from qtool.evaluation import ort_fusion
@@ -76,7 +76,7 @@ class Inspection:
 def inspect(path: Path, op_libraries: Sequence[Path] = ()) -> Inspection:
     file = load_model(path)
     try:
-        operators = Counter(node.op_type for node in inlined(file.model).graph.all_nodes())
+        operators = Counter(node.op_type for node in inlined_copy(file.model).graph.all_nodes())
         return Inspection(
             path=str(path),
             size_bytes=file.size_bytes,
@@ -134,7 +134,7 @@ def _planned(file: ModelFile) -> list[PlannedLayer]:
 
 
 def _layers(file: ModelFile, op_libraries: Sequence[Path]) -> list[QuantizedLayer]:
-    model = inlined(file.model)
+    model = inlined_copy(file.model)
     marked = ort_fusion.mark(model)
     try:
         kernels, unknown = ort_fusion.kernels_by_mark(model, op_libraries), "merged or removed"

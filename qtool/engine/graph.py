@@ -2,19 +2,26 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx_ir as ir
+import onnx
 
-from qtool.graph.load import spec_of
 from qtool.signature import Array, TensorSpec
 
 # Larger tensors are read when needed and not kept, so that loading holds one at a time.
-_KEPT_BYTES = 1 << 16
+KEPT_BYTES = 1 << 16
 _serial_numbers = itertools.count()
+
+
+class Stored(NamedTuple):
+    """A constant that has not been read yet."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[], Array]
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +34,7 @@ class Node:
     outputs: list[str]
     attrs: dict[str, Any] = field(default_factory=dict)
     name: str = ""
-    origin: ir.Node | None = None
+    origin: onnx.NodeProto | None = None
     captures: tuple[str, ...] = ()
     """The outer tensors that this node's subgraphs read."""
 
@@ -62,7 +69,7 @@ class Graph:
     def __init__(self, inputs: Sequence[str], outputs: Sequence[str], opset: int) -> None:
         self.inputs, self.outputs, self.opset = list(inputs), list(outputs), opset
         self.nodes: list[Node] = []
-        self.constants: dict[str, Array | ir.TensorProtocol] = {}
+        self.constants: dict[str, Array | Stored] = {}
         self.declared: dict[str, TensorSpec] = {}
         self.fixed: set[str] = set()
         """The inputs that are checked against their declared type and shape before a run."""
@@ -78,10 +85,10 @@ class Graph:
     def array(self, name: str) -> Array:
         """A constant's data."""
         stored = self.constants[name]
-        if isinstance(stored, np.ndarray):
+        if not isinstance(stored, Stored):
             return stored
-        array: Array = stored.numpy()
-        if array.nbytes <= _KEPT_BYTES:
+        array = stored.read()
+        if array.nbytes <= KEPT_BYTES:
             self.constants[name] = array
         return array
 
@@ -90,15 +97,12 @@ class Graph:
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         """A constant's shape, without reading its data."""
-        stored = self.constants.get(name)
-        return None if stored is None else tuple(stored.shape)  # type: ignore[arg-type]
+        return self.constants[name].shape if name in self.constants else None
 
     def dtype(self, name: str) -> np.dtype[Any] | None:
         """The type of a constant or of a declared tensor."""
-        stored = self.constants.get(name)
-        if stored is None:
-            return self.declared[name].dtype if name in self.declared else None
-        return stored.dtype if isinstance(stored.dtype, np.dtype) else stored.dtype.numpy()
+        found = self.constants.get(name, self.declared.get(name))
+        return None if found is None else found.dtype
 
     def scalar(self, name: str) -> float | None:
         """The value of a constant with one element and at most one axis."""
@@ -195,77 +199,3 @@ class Graph:
             for name, value in self.constants.items()
             if name in readers or name in self.outputs
         }
-
-
-def inlined(model: ir.Model) -> ir.Model:
-    """The model without local functions; itself if it has none."""
-    if not model.functions:
-        return model
-    from onnx_ir.passes.common import InlinePass
-
-    return InlinePass()(model.clone()).model
-
-
-def import_graph(source: ir.Graph, opset: int) -> Graph:
-    fed = [str(v.name) for v in source.inputs if not v.is_initializer()]
-    graph = Graph(fed, [str(v.name) for v in source.outputs], opset)
-    for value in (*source.inputs, *source.outputs):
-        if value.type is not None:
-            graph.declared[str(value.name)] = spec_of(value)
-    for name, value in source.initializers.items():
-        if value.const_value is not None:
-            graph.constants[name] = value.const_value
-    for index, node in enumerate(source):
-        imported = _import_node(node, index)
-        if imported.op == "Constant" and (tensor := _stored_tensor(node)) is not None:
-            graph.constants[imported.output] = tensor
-        else:
-            graph.define(imported)
-    return graph
-
-
-def captured_by(body: ir.Graph) -> list[str]:
-    """The tensors of enclosing graphs that a subgraph reads, at any depth."""
-    own = {v.name for v in body.inputs} | set(body.initializers)
-    own.update(v.name for node in body for v in node.outputs)
-    reads = [str(v.name) for v in body.outputs]
-    for node in body:
-        reads += [str(v.name) for v in node.inputs if v is not None]
-        reads += [name for inner in bodies_of(node) for name in captured_by(inner)]
-    return [name for name in dict.fromkeys(reads) if name not in own]
-
-
-def bodies_of(node: ir.Node) -> list[ir.Graph]:
-    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-
-
-def _import_node(node: ir.Node, index: int) -> Node:
-    attrs: dict[str, Any] = {}
-    captures: list[str] = []
-    for name, attribute in node.attributes.items():
-        value = attribute.value
-        if attribute.type == ir.AttributeType.GRAPH:
-            captures += captured_by(value)
-        elif attribute.type != ir.AttributeType.TENSOR:
-            attrs[name] = value
-        elif node.op_type != "Constant":
-            attrs[name] = value.numpy()
-    return Node(
-        f"{node.domain}:{node.op_type}" if node.domain else node.op_type,
-        ["" if v is None else v.name or "" for v in node.inputs],
-        [v.name or "" for v in node.outputs],
-        attrs,
-        node.name or f"{node.op_type}_{index}",
-        node,
-        tuple(dict.fromkeys(captures)),
-    )
-
-
-def _stored_tensor(node: ir.Node) -> ir.TensorProtocol | None:
-    if "value" in node.attributes:
-        return node.attributes["value"].as_tensor()
-    return (
-        None
-        if "sparse_value" in node.attributes
-        else ir.convenience.get_const_tensor(node.outputs[0])
-    )

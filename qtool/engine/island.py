@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from qtool.engine.coverage import LayerWork
@@ -191,7 +190,8 @@ def _serialized(node: Node) -> onnx.NodeProto:
         domain = node.op.rpartition(":")[0]
         proto = helper.make_node(node.op_type, [], [], node.name, domain=domain, **node.attrs)
     else:
-        proto = ir.serde.serialize_node(node.origin)
+        proto = onnx.NodeProto()
+        proto.CopyFrom(node.origin)
     proto.input[:], proto.output[:] = node.inputs, node.outputs
     proto.ClearField("name")  # rewrites repeat names, which ONNX Runtime refuses
     return proto

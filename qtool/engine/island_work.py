@@ -28,7 +28,9 @@ def counted_nodes(nodes: Sequence[Node]) -> list[Counted]:
     for node in nodes:
         second = SECOND_FACTOR.get(node.op, 1 if node.op_type in _CONTRIB else None)
         if second is not None:
-            sizes = {key: node.attrs[key] for key in ("transA", "hidden_size") if key in node.attrs}
+            sizes: dict[str, int] = {
+                key: node.attrs[key] for key in ("transA", "hidden_size") if key in node.attrs
+            }
             tensors = node.inputs[0], node.inputs[second], next(filter(None, node.outputs))
             counted.append(Counted(node.name, node.op_type, sizes, tensors))
     return counted

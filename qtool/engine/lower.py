@@ -33,8 +33,9 @@ def lower_nodes(builder: Builder, nodes: Iterable[Node], values: dict[str, Value
                 operands = [values[name] if name else None for name in node.inputs]
                 results = OPERATORS[node.op].lower(builder, node, *operands)
             except (*MODEL_FAULTS, QtoolError) as error:
+                cause = brief(error).rstrip(".")
                 raise QtoolError(
-                    f"Cannot run the {node.op_type} node {node.name!r}: {brief(error).rstrip('.')}. "
+                    f"Cannot run the {node.op_type} node {node.name!r}: {cause}. "
                     "Check that the data suits the model, and that the model is undamaged."
                 ) from error
             if isinstance(results, list):

@@ -5,18 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+import onnx
 
 from qtool.engine.control import Control
-from qtool.engine.graph import Graph, Node, bodies_of, import_graph
-from qtool.engine.island import Island
+from qtool.engine.graph import Graph, Node
+from qtool.engine.importer import all_nodes, bodies_of, import_graph, spec_of
 from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
 from qtool.engine.rewrites import codes, fold, products, transformer
 from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op, standardise
 from qtool.engine.stage import Context, Stage, Timing
-from qtool.graph.load import spec_of
-from qtool.graph.macs import SECOND_FACTOR
 from qtool.kernels import Backend
 
 
@@ -45,8 +43,12 @@ class Program:
                 stage = Control(nodes)
                 loose.update(name for node in nodes for name in node.reads)
                 self._borrowed.update(outputs)
+            elif kind == Kind.REGION:
+                stage = Region(graph, nodes, outputs, context)
             else:
-                stage = (Region if kind == Kind.REGION else Island)(graph, nodes, outputs, context)
+                from qtool.engine.island import Island  # most models never need ONNX Runtime
+
+                stage = Island(graph, nodes, outputs, context)
             spent = [name for name in last_reads if name in made] if len(parts) > 1 else []
             self._stages.insert(0, (stage, spent))
         self._constants = {name: graph.array(name) for name in loose if name in graph.constants}
@@ -101,14 +103,16 @@ def _open_bodies(graph: Graph, node: Node, context: Context) -> None:
     """Take over a control-flow node whose bodies hold int8 layers, or work to be counted."""
     if node.origin is None or (node.op == "Scan" and graph.opset < 9):
         return
-    inner = {n.op_type for body in bodies_of(node.origin) for n in body.all_nodes()}
+    from qtool.graph.macs import SECOND_FACTOR
+
+    sources = bodies_of(node.origin)
+    inner = {n.op_type for body in sources.values() for n in all_nodes(body)}
     if inner.isdisjoint(SECOND_FACTOR) and not any(map(is_quantized_op, inner)):
         return
     bodies, attrs = {}, dict(node.attrs)
-    for name, attribute in node.origin.attributes.items():
-        if attribute.type == ir.AttributeType.GRAPH:
-            bodies[name] = Program(import_body(graph, node, attribute.value), context)
-            attrs["results"] = [spec_of(value) for value in attribute.value.outputs]
+    for name, source in sources.items():
+        bodies[name] = Program(import_body(graph, node, source), context)
+        attrs["results"] = [spec_of(value) for value in source.output]
     captures = tuple(dict.fromkeys(name for body in bodies.values() for name in body.captures))
     attrs["bodies"] = bodies
     graph.define(
@@ -116,7 +120,7 @@ def _open_bodies(graph: Graph, node: Node, context: Context) -> None:
     )
 
 
-def import_body(outer: Graph, node: Node, source: ir.Graph) -> Graph:
+def import_body(outer: Graph, node: Node, source: onnx.GraphProto) -> Graph:
     """An outer Dequantize is repeated inside, where it can join the layer that reads it."""
     body = import_graph(source, outer.opset)
     pending = list(node.captures)

@@ -2,22 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from qtool.engine.coverage import Coverage, Tally
 from qtool.engine.feeds import checked_feeds, input_quant
-from qtool.engine.graph import import_graph, inlined
+from qtool.engine.importer import all_nodes, spec_of
 from qtool.engine.lower import MODEL_FAULTS
 from qtool.engine.program import Program
+from qtool.engine.source import Source, opened
 from qtool.engine.stage import Context, Timing
 from qtool.errors import QtoolError, brief
 from qtool.files import StrPath
-from qtool.graph.load import ModelFile, load_model
 from qtool.kernels import get_backend
 from qtool.signature import Array, TensorSpec
+
+if TYPE_CHECKING:
+    from qtool.graph.load import ModelFile
 
 
 class Session:
@@ -38,7 +40,7 @@ class Session:
 
     def __init__(
         self,
-        model: StrPath | ModelFile,
+        model: "StrPath | ModelFile",
         threads: int | None = None,
         backend: str | None = None,
         *,
@@ -47,30 +49,29 @@ class Session:
     ) -> None:
         kernels = get_backend(backend, threads, device)
         self.backend, self.isa, self.threads = kernels.name, kernels.isa, kernels.threads
-        file = model if isinstance(model, ModelFile) else load_model(model)
-        self.inputs, self.outputs = file.inputs, file.outputs
-        self.files = file.files
-        self.is_dynamic = any(op.startswith("DynamicQuantize") for op in file.op_types)
         self._tally = Tally()
         try:
-            source = inlined(file.model)
-            opsets = dict(source.opset_imports)
-            graph = import_graph(source.graph, opsets.get("", 1))
-            graph.fixed = {spec.name for spec in self.inputs if spec.dtype is not None}
-            graph.tidy()
-            self._quants = {
-                spec.name: input_quant(graph, spec.name)
-                for spec in self.inputs
-                if spec.dtype in (np.uint8, np.int8)
-            }
-            context = Context(kernels, opsets, tuple(map(Path, op_libraries)), self._tally)
-            self._program = Program(graph, context)
-        except (*MODEL_FAULTS, RuntimeError) as error:
+            with opened(model) as source:
+                libraries = tuple(map(Path, op_libraries))
+                self._load(source, Context(kernels, source.opsets, libraries, self._tally))
+        except (*MODEL_FAULTS, OSError, RuntimeError) as error:
             raise QtoolError(
-                f"{file.path} is not a valid model ({brief(error, 200)}). Export it again."
+                f"{getattr(model, 'path', model)} is not a valid model ({brief(error, 200)}). "
+                "Export or copy it again."
             ) from error
-        if file is not model:
-            _release_weights(file.model)
+
+    def _load(self, source: Source, context: Context) -> None:
+        graph, proto = source.graph(), source.proto.graph
+        self.inputs = tuple(spec_of(value) for value in proto.input if value.name in graph.inputs)
+        self.outputs, self.files = tuple(map(spec_of, proto.output)), source.files
+        self.is_dynamic = any(n.op_type.startswith("DynamicQuantize") for n in all_nodes(proto))
+        graph.fixed = {spec.name for spec in self.inputs if spec.dtype is not None}
+        self._quants = {
+            spec.name: input_quant(graph, spec.name)
+            for spec in self.inputs
+            if spec.dtype in (np.uint8, np.int8)
+        }
+        self._program = Program(graph, context)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Outputs by name. An 8-bit input takes its codes, or a `QTensor` with any parameters."""
@@ -97,13 +98,3 @@ class Session:
                 "Check that the data suits the model, and that there is memory for the batch."
             ) from error
         return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
-
-
-def _release_weights(model: ir.Model) -> None:
-    """The graph has cycles, so the file's bytes would otherwise wait for the garbage collector."""
-    for graph in (model.graph, *model.graph.subgraphs()):
-        for value in graph.initializers.values():
-            value.const_value = None
-        for node in graph:
-            if node.attributes:
-                node.attributes.clear()

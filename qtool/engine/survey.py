@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qtool.engine.graph import Graph, bodies_of, import_graph
+from qtool.engine.graph import Graph
+from qtool.engine.importer import bodies_of
 from qtool.engine.ops.products import PRODUCTS, Operands
 from qtool.engine.program import find_products, import_body
 from qtool.engine.rewrites.fold import fold_constants
+from qtool.engine.source import source_of
 from qtool.kernels import get_backend
 from qtool.signature import Array
 
@@ -21,15 +23,15 @@ class IntegerLayer(NamedTuple):
 
 
 def integer_layers(model: ir.Model) -> Iterator[IntegerLayer]:
-    """The layers that the engine would run on int8 kernels. The model must have no functions."""
-    return _layers(import_graph(model.graph, model.opset_imports.get("", 1)))
+    """The layers that the engine would run on int8 kernels."""
+    return _layers(source_of(model).graph())
 
 
 def _layers(graph: Graph) -> Iterator[IntegerLayer]:
     backend = get_backend("reference")
     fold_constants(graph, backend)
     for node in graph.nodes:
-        for body in bodies_of(node.origin) if node.origin else ():
+        for body in bodies_of(node.origin).values() if node.origin else ():
             yield from _layers(import_body(graph, node, body))
     find_products(graph, backend)
     fold_constants(graph, backend)

@@ -52,7 +52,8 @@ def test_a_float_model():
     [
         (f"{CONV}  e = QuantizeLinear (c, s, z)  y = DequantizeLinear (e, s, z)", "", True),
         (f"{CONV}  y = Neg (c)", "result is not quantized", True),
-        (f"{CONV}  r = Relu (c)  e = QuantizeLinear (r, s, z)  y = DequantizeLinear (e, s, z)", "Relu", True),
+        (f"{CONV}  r = Relu (c)  e = QuantizeLinear (r, s, z) "
+         "y = DequantizeLinear (e, s, z)", "Relu", True),
         (f"{ROWS}  y = MatMul (r, k)", "", True),
         (f"{ROWS}  y = Gemm (r, k, bias)", "bias is float", True),
         (f"{ROWS}  m = MatMul (r, k)  y = Add (m, bias)", "float Gemm", True),

@@ -63,7 +63,8 @@ def test_float_bias_and_float_result():
     model = parse(
         """(float[n,8,7,6] x) => (float[] y) {
             q = QuantizeLinear (x, s, zi)  xf = DequantizeLinear (q, s, zi)
-            wq = QuantizeLinear <axis = 0> (w, ws, wz)  wf = DequantizeLinear <axis = 0> (wq, ws, wz)
+            wq = QuantizeLinear <axis = 0> (w, ws, wz)
+            wf = DequantizeLinear <axis = 0> (wq, ws, wz)
             c = Conv (xf, wf, fb)  y = Add (c, x) }""",
         w=floats(8, 8, 1, 1) / 9,
         **PARAMETERS,
@@ -81,13 +82,16 @@ def test_bias_in_other_steps_is_not_added_to_the_accumulator():
     [
         ("r = MaxPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (xf)", 2),
         ("r = AveragePool <kernel_shape = [3, 2], pads = [1, 1, 1, 0]> (xf)", 1),
-        ("r = AveragePool <kernel_shape = [3, 3], pads = [1,1,1,1], count_include_pad = 1> (xf)", 1),
+        ("r = AveragePool <kernel_shape = [3, 3], pads = [1,1,1,1], "
+         "count_include_pad = 1> (xf)", 1),
         ("p = GlobalAveragePool (xf)  r = Flatten (p)", 1),
         ("r = ReduceMean <axes = [-1, -2], keepdims = 0> (xf)", 1),
         ("r = ReduceMean <axes = [1]> (xf)", 1),
-        ("g = Sigmoid (xf) gq = QuantizeLinear (g, s, u) h = DequantizeLinear (gq, s, u) r = Mul (xf, h)", 1),
+        ("g = Sigmoid (xf) gq = QuantizeLinear (g, s, "
+         "u) h = DequantizeLinear (gq, s, u) r = Mul (xf, h)", 1),
         ("m = Mul (xf, s)  e = Elu (m)  r = Add (e, xf)", 1),
-        ("p = GlobalAveragePool (xf) q = QuantizeLinear (p, s, z) g = DequantizeLinear (q, s, z) r = Mul (g, xf)", 2),
+        ("p = GlobalAveragePool (xf) q = QuantizeLinear (p, s, "
+         "z) g = DequantizeLinear (q, s, z) r = Mul (g, xf)", 2),
         ("h, k = Split <axis = 1> (xf)  r = Add (k, h)", 1),
         ("k = Transpose <perm = [0, 1, 3, 2]> (xf)  r = Relu (k)", 1),
         ("k = Relu (xf)  r = Concat <axis = 1> (k, xf)", 4),
@@ -165,7 +169,8 @@ def test_weight_only_layers_run_in_float_and_are_counted_so():
 @pytest.mark.parametrize(
     "body",
     [
-        "rows = Gather (w, ids)  real = Cast <to = 1> (rows)  k = Gather (column, ids)  y = Mul (real, k)",
+        "rows = Gather (w, ids)  real = Cast <to = 1> (rows)  k = Gather (column, ids) "
+         "y = Mul (real, k)",
         "rows = Gather (w, ids)  y = DequantizeLinear (rows, s, zi)",
         "table = DequantizeLinear <axis = 0> (w, ws, wz)  y = Gather (table, ids)",
     ],

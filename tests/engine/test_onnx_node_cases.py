@@ -6,12 +6,11 @@ from importlib import import_module
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 from onnx.backend.test.case import node as onnx_cases
 
 from qtool.engine.coverage import Tally
-from qtool.engine.graph import import_graph
+from qtool.engine.importer import import_graph
 from qtool.engine.lower import can_lower
 from qtool.engine.ops.elementwise import ELEMENTWISE, SLOW, evaluate, is_plain
 from qtool.engine.region import Region
@@ -51,12 +50,13 @@ INT8_CASES = [
     if not re.search(r"e\dm\d|int(2|4|16)|blocked", case.name)
 ]
 FLOAT_CASES = cases_of(
-    "abs add and_ argmax attention batch_normalization ceil clip concat constantofshape cos cumsum depthtospace div elu "
-    "equal erf exp expand flatten floor gather gatherelements gathernd gelu globalaveragepool "
-    "greater hardsigmoid hardswish isnan layernormalization leakyrelu less log max min mish mod mul "
-    "neg not_ or_ pad pow prelu rangeop reciprocal reducel2 reducemax reducemean reducemin "
-    "reduceprod reducesum relu reshape resize round selu shape sigmoid sign sin size slice softmax "
-    "softplus softsign split sqrt squeeze sub sum tanh tile transpose trilu unsqueeze where xor"
+    """abs add and_ argmax attention batch_normalization ceil clip concat constantofshape cos
+    cumsum depthtospace div elu equal erf exp expand flatten floor gather gatherelements
+    gathernd gelu globalaveragepool greater hardsigmoid hardswish isnan layernormalization
+    leakyrelu less log max min mish mod mul neg not_ or_ pad pow prelu rangeop reciprocal
+    reducel2 reducemax reducemean reducemin reduceprod reducesum relu reshape resize round
+    selu shape sigmoid sign sin size slice softmax softplus softsign split sqrt squeeze sub
+    sum tanh tile transpose trilu unsqueeze where xor"""
 )
 
 
@@ -87,15 +87,12 @@ def test_int8_operator(case, backend):
 
 def lowerable_graph(case):
     """The case's graph if the engine would take all of it, else None."""
-    graph = import_graph(
-        ir.serde.deserialize_graph(case.model.graph), case.model.opset_import[0].version
-    )
+    graph = import_graph(case.model.graph, case.model.opset_import[0].version)
     types = [graph.dtype(name) for name in (*graph.inputs, *graph.outputs)]
     if len(graph.nodes) != 1 or not all(t is not None and is_plain(t) for t in types):
         return None
     if graph.nodes[0].op == "LayerNormalization":
         del graph.outputs[1:]
-    graph.tidy()
     transformer.fuse_gelu(graph)
     transformer.fuse_layer_norm(graph)
     transformer.fuse_attention(graph)

@@ -67,10 +67,13 @@ def test_sample_model(name, recipe, tmp_path, caplog):
     [
         ("y = com.microsoft.DynamicQuantizeMatMul (x, w, ws, wz, fb)", 1e-5),
         ("y = com.microsoft.MatMulIntegerToFloat (q, w, s, ws, z, wz, fb)", 1e-5),
-        ("r = Flatten <axis = 2> (q)  y = com.microsoft.QGemm <alpha = 0.5> (r, s, z, w, ws, wz, bias)", 1e-5),
-        ("r = com.microsoft.QLinearMul (q, s, z, q, s, z, s, z)  y = DequantizeLinear (r, s, z)", 0.031),
+        ("r = Flatten <axis = 2> (q) "
+         "y = com.microsoft.QGemm <alpha = 0.5> (r, s, z, w, ws, wz, bias)", 1e-5),
+        ("r = com.microsoft.QLinearMul (q, s, z, q, s, z, s, z) "
+         "y = DequantizeLinear (r, s, z)", 0.031),
         ("r = com.microsoft.QLinearSigmoid (q, s, z, s, z)  y = DequantizeLinear (r, s, z)", 0.031),
-        ("r = com.microsoft.QLinearConcat <axis = 1> (s, z, q, s, z, q, t, z)  y = DequantizeLinear (r, s, z)", 0.031),
+        ("r = com.microsoft.QLinearConcat <axis = 1> (s, z, q, s, z, q, t, z) "
+         "y = DequantizeLinear (r, s, z)", 0.031),
         ("y = com.microsoft.QAttention <num_heads = 2> (q, w, fb, s, ws, mask, z, wz)", 1e-4),
     ],
 )  # fmt: skip

@@ -1,6 +1,8 @@
 import multiprocessing
 import os
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -134,3 +136,34 @@ def test_external_weights(tmp_path):
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
     actual = Session(tmp_path / "model.onnx").run(feeds)["y"]
     np.testing.assert_array_equal(actual, open_session(LAYER).run(feeds)["y"])
+
+
+def test_large_weights_are_read_from_the_file_without_other_libraries(tmp_path):
+    signature = "(uint8[n,300] q) => (float[n,301] y)"
+    model = parse(
+        f"{signature} {{ {PRODUCT} }}", **CONSTANTS | {"w": weights(300, 301), "ws": scales(301)}
+    )
+    onnx.save(model, path := tmp_path / "model.onnx")
+    feeds = {"q": codes(2, 300)}
+    np.testing.assert_array_equal(
+        Session(path).run(feeds)["y"], open_session(model).run(feeds)["y"]
+    )
+    script = (
+        "import sys, qtool; qtool.Session(sys.argv[1]); "
+        "assert not {'onnx_ir', 'onnxruntime'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, path], check=True)
+    path.write_bytes(path.read_bytes()[:-5000])
+    with pytest.raises(QtoolError, match="truncated"):
+        Session(path)
+
+
+def test_local_functions_and_unsorted_nodes(tmp_path):
+    model = parse(
+        """(float[n,8] x) => (float[n,8] y) { y = local.Twice (a)  a = Neg (x) }
+        <domain: "local", opset_import: ["": 17]> Twice (v) => (w) { w = Add (v, v) }"""
+    )
+    model.opset_import.add(domain="local", version=1)
+    onnx.save(model, tmp_path / "model.onnx")
+    x = floats(2, 8)
+    np.testing.assert_array_equal(Session(tmp_path / "model.onnx").run({"x": x})["y"], -2 * x)

@@ -48,7 +48,8 @@ def after_codes(body, opset=17, **constants):
         'y = Gelu <approximate = "tanh"> (x)',
         "y = LayerNormalization <axis = -1> (x, gamma, beta)",
         """m = ReduceMean (x, last)  c = Sub (x, m)  p = Pow (c, two)  v = ReduceMean (p, last)
-           e = Add (v, epsilon)  r = Sqrt (e)  d = Div (c, r)  g = Mul (d, gamma)  y = Add (g, beta)""",
+           e = Add (v, epsilon)  r = Sqrt (e)  d = Div (c, r)  g = Mul (d, gamma)
+           y = Add (g, beta)""",
     ],
 )
 def test_one_kernel(body):

@@ -56,7 +56,9 @@ def _source(
 ) -> tuple[Value, Shape, dict[str, Array]]:
     """A quantizer's input in the order of its result, and the vectors that the kernel applies."""
     x = b.cast(x, np.float32)
-    vectors = {name: node.attrs[name] for name in ("shift", "multiplier") if name in node.attrs}
+    vectors: dict[str, Array] = {
+        name: node.attrs[name] for name in ("shift", "multiplier") if name in node.attrs
+    }
     if order is None:
         for_convolution = node.attrs.get("channels_last") and x.ndim > 2
         order = channels_last(x.ndim) if for_convolution else memory_order(x)

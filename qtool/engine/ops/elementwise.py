@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
+from qtool.engine.importer import dtype_of
 from qtool.signature import Array
 
 Attributes = Mapping[str, Any]
-Function = Callable[..., Array]
+Function = Callable[..., Any]
 
 UFUNCS: dict[str, np.ufunc] = {
     "Abs": np.abs,
@@ -39,7 +39,7 @@ UFUNCS: dict[str, np.ufunc] = {
 
 
 def cast_type(attrs: Attributes) -> np.dtype[Any]:
-    return ir.DataType(attrs["to"]).numpy()
+    return dtype_of(attrs["to"])
 
 
 def is_plain(dtype: np.dtype[Any]) -> bool:

@@ -77,7 +77,7 @@ def raise_quantize(graph: Graph) -> None:
 
 
 def _absorb_clip(graph: Graph, node: Node, clip: Node) -> bool:
-    bounds = [0.0, np.inf]
+    bounds: list[float | None] = [0.0, np.inf]
     if clip.op == "Clip":
         for side, (name, default) in enumerate((("min", -np.inf), ("max", np.inf))):
             given = clip.input(side + 1)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+from onnx import TensorProto
 
 from qtool.engine.graph import Graph, Node
+from qtool.engine.importer import dtype_of
 from qtool.engine.ops.codes import is_per_tensor, quant_from
 from qtool.engine.ops.products import Operands
 from qtool.kernels import Quant
@@ -73,7 +74,7 @@ def _is_blocked(node: Node) -> bool:
 def _quantize(graph: Graph, node: Node) -> None:
     dtype = graph.dtype(node.input(2))
     if dtype is None and not node.input(2):
-        dtype = ir.DataType(node.attrs.get("output_dtype") or ir.DataType.UINT8).numpy()
+        dtype = dtype_of(node.attrs.get("output_dtype") or TensorProto.UINT8)
     if (dtype is None or dtype in BYTES) and not _is_blocked(node):
         axis = node.attrs.get("axis", 1)
         convert(graph, QUANTIZE, node.inputs, node.output, node.name, axis=axis, dtype=dtype)
@@ -131,7 +132,8 @@ def _with_bias(graph: Graph, node: Node, operands: Operands, bias: str, to: str)
 
 def _dynamic_matmul(graph: Graph, node: Node) -> None:
     x, w, w_scale, w_zero, bias = map(node.input, range(5))
-    operands = Operands(*_dynamic(graph, x, [], node.name), w, w_scale, w_zero)
+    codes, scale, zero = _dynamic(graph, x, [], node.name)
+    operands = Operands(codes, scale, zero, w, w_scale, w_zero)
     _with_bias(graph, node, operands, bias, node.output)
 
 

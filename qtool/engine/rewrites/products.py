@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+from onnx import TensorProto
 
 from qtool.engine.graph import Graph, Node
 from qtool.engine.ops.products import PRODUCTS, Operands, pack
@@ -114,7 +114,7 @@ def _absorb_rescale(graph: Graph, node: Node) -> None:
     """Integer product -> [Add int32] -> Cast -> Mul, by a constant or by two scales."""
     for name in node.inputs:
         cast = graph.producer(name, "Cast")
-        if cast is None or cast.attrs["to"] != ir.DataType.FLOAT:
+        if cast is None or cast.attrs["to"] != TensorProto.FLOAT:
             continue
         add = graph.producer(cast.inputs[0], "Add")
         total, bias = graph.split_constant(add) if add else (cast.inputs[0], "")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
+from onnx import TensorProto
 
 from qtool.engine.graph import Graph, Node
 from qtool.engine.ops import elementwise
@@ -109,7 +109,7 @@ def _is_plain_attention(graph: Graph, node: Node) -> bool:
 
 
 def _before_casts(graph: Graph, name: str) -> str:
-    while (cast := graph.producer(name, "Cast")) and cast.attrs["to"] == ir.DataType.FLOAT:
+    while (cast := graph.producer(name, "Cast")) and cast.attrs["to"] == TensorProto.FLOAT:
         name = cast.inputs[0]
     return name
 
