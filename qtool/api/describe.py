@@ -1,6 +1,6 @@
 """A plan, as the report's `quantization` section."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 import numpy as np
@@ -14,7 +14,7 @@ from qtool.report.schema import CalibrationInfo, PlannedLayer, Quantization, Ten
 _HISTOGRAM_BINS = 64
 
 
-def describe(context: Context, plan: Plan) -> Quantization:
+def describe(context: Context, plan: Plan, local_sqnrs: Mapping[str, float | None]) -> Quantization:
     calibration = context.calibration
     sides = {"inputs": plan.inputs, "outputs": plan.outputs}
     interface = {side: {n: asdict(q) for n, q in found.items()} for side, found in sides.items()}
@@ -31,6 +31,7 @@ def describe(context: Context, plan: Plan) -> Quantization:
                 reason=layer.reason,
                 macs=layer.macs or None,
                 weights=layer.weight_count,
+                local_sqnr_db=local_sqnrs.get(layer.name),
             )
             for layer in plan.layers.values()
         ],

@@ -17,7 +17,9 @@ from qtool.report.write import check_report_paths, write_report
 
 
 class Outputs:
-    def __init__(self, model: Path, reports: Sequence[Path], inputs: Sequence[Path]) -> None:
+    def __init__(
+        self, model: Path, reports: Sequence[Path], inputs: Sequence[Path], plan: Path | None = None
+    ) -> None:
         """Refuses, before any work, paths that cannot be written or that are inputs."""
         check_output(model, inputs)
         stem = model.stem if model.suffix.lower() == ".onnx" else model.name
@@ -28,6 +30,13 @@ class Outputs:
         check_report_paths([*self._own_reports, *reports], inputs)
         if any(os.path.abspath(report) == os.path.abspath(model) for report in reports):
             raise QtoolError(f"{model} is named as both the model and a report. Rename one.")
+        if plan is not None:
+            check_output(plan, inputs)
+            others = (model, self._rejected, *self._own_reports, *reports)
+            if os.path.abspath(plan) in map(os.path.abspath, others):
+                raise QtoolError(
+                    f"{plan} is named as both the plan and another output. Rename one."
+                )
 
     @contextmanager
     def staged(self, model: ir.Model) -> Iterator[ModelFile]:

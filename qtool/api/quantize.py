@@ -3,14 +3,16 @@
 import logging
 import os
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from qtool.api import budget
 from qtool.api.describe import describe
 from qtool.api.keywords import gather
 from qtool.api.outputs import Outputs
@@ -24,8 +26,9 @@ from qtool.errors import QtoolError, brief
 from qtool.evaluation.compare import compare, unmeasured
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.gates import check_gates_without_data
+from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.options import EvalOptions, Gates
-from qtool.evaluation.results import Coverage, Measurements
+from qtool.evaluation.results import Measurements
 from qtool.evaluation.samples import spread
 from qtool.files import StrPath
 from qtool.graph import normalise
@@ -33,14 +36,17 @@ from qtool.graph.load import ModelFile, load_model
 from qtool.graph.save import open_in_ort
 from qtool.quantization.context import Context
 from qtool.quantization.emit import emit
-from qtool.quantization.options import QuantizeOptions
+from qtool.quantization.options import PlanOptions, QuantizeOptions
 from qtool.quantization.plan import Plan, Treatment
 from qtool.quantization.planner import check_options, make_plan
+from qtool.quantization.saved import read_plan, write_plan
+from qtool.quantization.selection import Overrides
 from qtool.report.build import build_report, planned_coverage
 from qtool.report.schema import Report
 from qtool.runtime import OrtSession
 
 QUICK_CHECK_SAMPLES = 32
+LOCAL_SQNR_MAX_BYTES = 1 << 30
 
 _log = logging.getLogger("qtool")
 
@@ -54,6 +60,7 @@ class Request:
     eval_data: DataSource | None
     reports: Sequence[Path]
     options: QuantizeOptions
+    plan_options: PlanOptions
     data_options: DataOptions
     eval_options: EvalOptions
     gates: Gates
@@ -74,8 +81,8 @@ def quantize(
     `options` are the command's, with underscores: `effort="high"`, `max_drop=1`. A failed gate
     raises nothing: read `passed` in the result, and `models.quantized.path` for the file written.
     """
-    own, data_options, eval_options, gates = gather(
-        options, QuantizeOptions, DataOptions, EvalOptions, Gates
+    own, plan_options, data_options, eval_options, gates = gather(
+        options, QuantizeOptions, PlanOptions, DataOptions, EvalOptions, Gates
     )
     reports = [report] if isinstance(report, str | os.PathLike) else report
     return quantize_with(
@@ -87,6 +94,7 @@ def quantize(
             eval_data=eval_data,
             reports=[Path(path) for path in reports],
             options=own,
+            plan_options=plan_options,
             data_options=data_options,
             eval_options=eval_options,
             gates=gates,
@@ -95,30 +103,115 @@ def quantize(
 
 
 def quantize_with(request: Request) -> Report:
-    file = load_model(request.model)
-    context = Context(normalise.normalise(file), None, request.options)
-    check_options(context)
-    data, held_out = _open_data(request, file)
-    outputs = Outputs(request.output, request.reports, _inputs(request, file, data, held_out))
+    job, gates = _Job(request), request.gates
+    may_search = request.plan_options.search and job.saved is None and budget.is_budget(gates)
+    with job.built(job.saved.overrides if job.saved else {}) as (plan, staged):
+        if not may_search:
+            return job.publish(plan, staged, job.report(plan, staged))
+        with budget.warnings_withheld():
+            default = job.report(plan, staged)
+        found = None if budget.is_met(gates, default) else job.search(staged, default)
+        if found is None:
+            for warning in default.warnings:
+                _log.warning("%s", warning)
+            return job.publish(plan, staged, budget.with_budget(default, default, gates, 0))
+    del plan, staged
+    with job.built(found.overrides) as (plan, staged):
+        report = job.report(plan, staged, found.unseen)
+        report = budget.with_budget(report, default, gates, found.samples_searched)
+        return job.publish(plan, staged, report)
 
-    context.calibration = _calibration(request, file, context.model, data)
-    plan = make_plan(context)
-    _check_is_useful(plan, file)
-    quantization = describe(context, plan)
-    with outputs.staged(emit(context, plan)) as staged:
-        _verify(staged, request, file, held_out or data)
-        measured = _measure(
-            request, file, staged, data, held_out, planned_coverage(quantization.layers)
-        )
-        report = build_report(
+
+class _Job:
+    """Checks all that it can, then calibrates. Any number of models can be built from that."""
+
+    def __init__(self, request: Request) -> None:
+        replayed, kept = request.plan_options.plan, request.plan_options.save_plan
+        self.saved = None if replayed is None else read_plan(Path(replayed))
+        if self.saved:
+            request = replace(request, options=self.saved.options_under(request.options))
+        self.request, self.file = request, load_model(request.model)
+        self.context = Context(normalise.normalise(self.file), None, request.options)
+        if self.saved:
+            self.saved.check_layers(self.context)
+        check_options(self.context)
+        self.data, self.held_out = _open_data(request, self.file)
+        self._judged_on = self.held_out or self.data
+        self._is_unseen = self.held_out is not None and not _same_files(self.held_out, self.data)
+        self._plan_path = None if kept is None else Path(kept)
+        inputs = _inputs(request, self.file, self.data, self.held_out)
+        self.outputs = Outputs(request.output, request.reports, inputs, self._plan_path)
+        if self._judged_on and request.gates.needing_data:  # refuses a gate that cannot be computed
+            Comparison(self.file, self._judged_on, request.eval_options, request.gates)
+        self.context.calibration = _calibration(request, self.file, self.context.model, self.data)
+
+    @contextmanager
+    def built(self, overrides: Overrides) -> Iterator[tuple[Plan, ModelFile]]:
+        plan = make_plan(self.context, overrides)
+        _check_is_useful(plan, self.file)
+        if self.saved:
+            self.saved.check_followed(self.context, plan)
+        with self.outputs.staged(emit(self.context, plan)) as staged:
+            _verify(staged, self.request, self.file, self._judged_on)
+            yield plan, staged
+
+    def report(self, plan: Plan, staged: ModelFile, judged_on: Dataset | None = None) -> Report:
+        request, dataset = self.request, judged_on or self._judged_on
+        quantization = describe(self.context, plan, self._local_sqnrs(staged))
+        planned = planned_coverage(quantization.layers)
+        if dataset is None:
+            measured = unmeasured(self.file, staged, request.eval_options, planned)
+        else:
+            if self.held_out is None and not request.gates.needing_data:
+                dataset = spread(dataset, QUICK_CHECK_SAMPLES)
+            source = request.eval_data if self.held_out else request.data
+            measured = compare(
+                Comparison(self.file, dataset, request.eval_options, request.gates),
+                staged,
+                measured_on="held_out" if self._is_unseen else "calibration",
+                source=os.fspath(source) if isinstance(source, str | os.PathLike) else None,
+                planned=planned,
+            )
+        return build_report(
             "quantize",
             measured,
             request.gates,
-            options=(request.data_options, request.eval_options),
+            options=(request.data_options, request.eval_options, request.plan_options),
             quantization=quantization,
             next_steps=_next_steps(request, measured),
         )
-        return outputs.publish(staged, report)
+
+    def search(self, default: ModelFile, report: Report) -> budget.Found | None:
+        request, stage = self.request, self.outputs.staged
+        search = budget.BudgetSearch(
+            self.file,
+            self.context,
+            request.eval_options,
+            request.gates,
+            request.data_options.seed,
+            stage,
+        )
+        assert self._judged_on is not None
+        return search.run(default, report, self._judged_on, self.data if self._is_unseen else None)
+
+    def publish(self, plan: Plan, staged: ModelFile, report: Report) -> Report:
+        report = self.outputs.publish(staged, report)
+        if self._plan_path is not None and report.passed:
+            write_plan(self._plan_path, self.request.options, plan)
+        elif self._plan_path is not None:
+            _log.warning("%s was not written, since a gate failed.", self._plan_path)
+        return report
+
+    def _local_sqnrs(self, staged: ModelFile) -> dict[str, float | None]:
+        dataset = self.data or self.held_out
+        if dataset is None or self.file.size_bytes > LOCAL_SQNR_MAX_BYTES:
+            return {}
+        try:
+            analysis = LayerAnalysis(self.context.model, staged, self.request.eval_options)
+            return analysis.local_sqnrs(dataset)
+        except QtoolError as error:  # a chart is not worth losing the model for
+            _log.warning("The report has no SQNR by layer. %s", error)
+            return {}
 
 
 def preview(file: ModelFile) -> Plan:
@@ -144,14 +237,23 @@ def _open_data(request: Request, file: ModelFile) -> tuple[Dataset | None, Datas
             check_gates_without_data(request.gates)
         if request.calibration is None and request.options.activations == "static":
             raise QtoolError("--activations static needs ranges. Add --data or --calibration.")
-    is_scored = request.eval_data is None and bool(
-        request.gates.drops or request.eval_options.metrics
-    )
-    return opened(request.data, is_scored), opened(request.eval_data, True)
+    gates, held_out = request.gates, opened(request.eval_data, True)
+    if held_out is None:
+        is_scored = gates.drops or gates.baseline or request.eval_options.metrics
+        return opened(request.data, bool(is_scored)), None
+    if gates.drops:
+        with suppress(QtoolError):  # a budget search can use labels here, but needs none
+            return opened(request.data, True), held_out
+    return opened(request.data, False), held_out
 
 
 def _inputs(request: Request, file: ModelFile, *datasets: Dataset | None) -> list[Path]:
-    named = (request.calibration, request.gates.baseline, *request.eval_options.op_libraries)
+    named = (
+        request.calibration,
+        request.gates.baseline,
+        request.plan_options.plan,
+        *request.eval_options.op_libraries,
+    )
     return [
         *file.files,
         *(path for dataset in datasets if dataset for path in dataset.files),
@@ -217,30 +319,9 @@ def _verify(staged: ModelFile, request: Request, file: ModelFile, data: Dataset 
             raise RuntimeError(f"The quantized model is not valid ONNX: {error}") from error
 
 
-def _measure(
-    request: Request,
-    file: ModelFile,
-    staged: ModelFile,
-    data: Dataset | None,
-    held_out: Dataset | None,
-    planned: Coverage,
-) -> Measurements:
-    dataset, source = (held_out, request.eval_data) if held_out else (data, request.data)
-    if dataset is None:
-        return unmeasured(file, staged, request.eval_options, planned)
-    if held_out is None and not request.gates.needing_data:
-        dataset = spread(dataset, QUICK_CHECK_SAMPLES)
-    is_unseen = held_out is not None and (data is None or not _same_files(held_out, data))
-    return compare(
-        Comparison(file, dataset, request.eval_options, request.gates),
-        staged,
-        measured_on="held_out" if is_unseen else "calibration",
-        source=os.fspath(source) if isinstance(source, str | os.PathLike) else None,
-        planned=planned,
-    )
-
-
-def _same_files(first: Dataset, second: Dataset) -> bool:
+def _same_files(first: Dataset, second: Dataset | None) -> bool:
+    if second is None:
+        return False
     files = [{path.resolve() for path in dataset.files} for dataset in (first, second)]
     return bool(files[0]) and files[0] == files[1]
 

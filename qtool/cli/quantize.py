@@ -9,7 +9,7 @@ from qtool.cli.eval_options import conclude, eval_options, gate_options, json_op
 from qtool.cli.options import PATH, Decorator, examples, grouped
 from qtool.data.options import DataOptions
 from qtool.evaluation.options import EvalOptions, Gates
-from qtool.quantization.options import CHOICES, QuantizeOptions
+from qtool.quantization.options import CHOICES, PlanOptions, QuantizeOptions
 
 
 def _choice(name: str, description: str) -> Decorator:
@@ -68,11 +68,32 @@ _quantize_options = grouped(
     ),
 )
 
+_plan_options = grouped(
+    "plan_options",
+    PlanOptions,
+    click.option(
+        "--search/--no-search",
+        default=True,
+        help="Move layers to a safer treatment until --max-drop and --min-sqnr hold (the "
+        "default), or only check them.",
+    ),
+    click.option(
+        "--save-plan", type=PATH, metavar="FILE", help="Write each layer's treatment, for --plan."
+    ),
+    click.option(
+        "--plan",
+        type=PATH,
+        metavar="FILE",
+        help="Replay a saved plan: same treatments, new scales, no search.",
+    ),
+)
+
 
 @click.command(
     epilog=examples(
         "qtool quantize model.onnx --data calib.npz -o model.int8.onnx",
         "qtool quantize model.onnx --data calib.npz --eval-data eval.npz --max-drop 1 -o out.onnx",
+        "qtool quantize retrained.onnx --data calib.npz --plan plan.json -o out.onnx",
     )
 )
 @click.argument("model", type=PATH)
@@ -81,6 +102,7 @@ _quantize_options = grouped(
 @click.option("-o", "--output", type=PATH, required=True, help="The ONNX file to write.")
 @click.option("--eval-data", type=PATH, help="Held-out samples to measure and gate the result on.")
 @_quantize_options
+@_plan_options
 @report_option
 @json_option
 @gate_options
@@ -93,6 +115,7 @@ def command(
     output: Path,
     eval_data: Path | None,
     options: QuantizeOptions,
+    plan_options: PlanOptions,
     reports: tuple[Path, ...],
     as_json: bool,
     gates: Gates,
@@ -114,6 +137,7 @@ def command(
         eval_data=eval_data,
         reports=reports,
         options=options,
+        plan_options=plan_options,
         data_options=data_options,
         eval_options=eval_options,
         gates=gates,

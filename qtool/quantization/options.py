@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from qtool.errors import QtoolError
+from qtool.files import StrPath
 
 CHOICES: dict[str, tuple[str, ...]] = {
     "target": ("cpu", "vnni", "tensorrt"),
@@ -13,6 +14,15 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "input_type": ("float", "uint8", "int8"),
     "output_type": ("float", "uint8", "int8"),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    """Where the layers' treatments come from, and where they are kept."""
+
+    search: bool = True
+    plan: StrPath | None = None
+    save_plan: StrPath | None = None
 
 
 @dataclass(frozen=True)

@@ -215,12 +215,16 @@ def plan_sentences(report: Report) -> list[str]:
     if made and made.layers:
         counts = Counter(layer.treatment for layer in made.layers).most_common()
         found.append(f"Layers: {', '.join(f'{n} {treatment_name(t)}' for t, n in counts)}.")
-    if made and (budget := made.budget):
+    budget = made.budget if made else None
+    if budget and not budget.samples_searched:
+        outcome = "holds, so nothing was searched" if budget.met else "was not met"
+        found.append(f"The budget ({budget.target}) {outcome}.")
+    elif budget:
         found.append(
             f"The budget ({budget.target}) was {'met' if budget.met else 'not met'} with "
             f"{plural(len(budget.moved), 'layer')} moved; the search used "
             f"{plural(budget.samples_searched, 'sample')} and the report "
-            f"{budget.samples_reported:,}."
+            f"{budget.samples_reported:,} others."
         )
     return found
 

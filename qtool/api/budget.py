@@ -1,0 +1,266 @@
+"""Meeting an accuracy budget: the samples to search on, and what counts as holding there."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from statistics import median
+
+import onnx_ir as ir
+
+from qtool import progress
+from qtool.data.dataset import Dataset
+from qtool.errors import QtoolError
+from qtool.evaluation.comparison import Comparison
+from qtool.evaluation.gates import judge_accuracy
+from qtool.evaluation.layers.analysis import LayerAnalysis
+from qtool.evaluation.options import EvalOptions, Gates
+from qtool.evaluation.results import MAX_SQNR_DB, GateResult, LayerCost
+from qtool.evaluation.runners import DYNAMIC_OPS, open_engine
+from qtool.evaluation.samples import draw
+from qtool.graph.load import ModelFile
+from qtool.quantization.budget import Movable, Moves, Search
+from qtool.quantization.context import Context
+from qtool.quantization.emit import emit
+from qtool.quantization.plan import Treatment
+from qtool.quantization.planner import make_plan
+from qtool.quantization.selection import Overrides, can_be_dynamic
+from qtool.report.schema import Budget, MovedLayer, PlannedLayer, Report
+from qtool.report.tables import treatment_name
+from qtool.report.wording import plural, quantity
+
+MIN_SAMPLES = 4
+
+# The most that a search uses: SQNR settles early, a count of answers late.
+_SQNR_SAMPLES, _METRIC_SAMPLES = 64, 1024
+_LEAST_MARGIN_DB, _MOST_MARGIN_DB = 0.25, 3.0
+# What a choice must gain where the default passes on the search's samples by luck.
+_SQNR_STEP_DB, _METRIC_STEP_DB = 1.0, 3.0
+
+_log = logging.getLogger("qtool")
+
+
+@dataclass(frozen=True)
+class Found:
+    overrides: Overrides
+    samples_searched: int
+    unseen: Dataset
+    """Where the verdict is measured: the search used none of these samples."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    gates: list[GateResult]
+    sqnr_db: float
+
+    @property
+    def passed(self) -> bool:
+        return all(gate.passed for gate in self.gates)
+
+    @property
+    def merit(self) -> tuple[float, ...]:
+        shortfalls = (min(gate.margin, 0) for gate in self.gates)
+        return sum(gate.passed for gate in self.gates), *shortfalls, self.sqnr_db
+
+
+def is_budget(gates: Gates) -> bool:
+    return bool(gates.drops) or gates.min_sqnr is not None
+
+
+def is_met(gates: Gates, report: Report) -> bool:
+    return all(gate.passed for gate in judge_accuracy(gates, report))
+
+
+@contextmanager
+def warnings_withheld() -> Iterator[None]:
+    """For a model that a search may yet replace. Its report keeps the warnings."""
+
+    def is_minor(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING
+
+    _log.addFilter(is_minor)
+    try:
+        yield
+    finally:
+        _log.removeFilter(is_minor)
+
+
+def with_budget(final: Report, default: Report, gates: Gates, samples_searched: int) -> Report:
+    before = {layer.name: layer.treatment for layer in _layers(default)}
+    budget = Budget(
+        target=_target(gates),
+        met=is_met(gates, final),
+        moved=[
+            MovedLayer(name=layer.name, before=before[layer.name], after=layer.treatment)
+            for layer in _layers(final)
+            if layer.treatment != before[layer.name]
+        ],
+        samples_searched=samples_searched,
+        samples_reported=final.data.samples,
+    )
+    assert final.quantization is not None
+    made = final.quantization.model_copy(update={"budget": budget})
+    return final.model_copy(update={"quantization": made})
+
+
+@dataclass(frozen=True)
+class BudgetSearch:
+    file: ModelFile
+    context: Context
+    options: EvalOptions
+    gates: Gates
+    seed: int
+    stage: Callable[[ir.Model], AbstractContextManager[ModelFile]]
+    """Gives a model a file for a while."""
+
+    def run(
+        self, default: ModelFile, report: Report, judged_on: Dataset, spare: Dataset | None
+    ) -> Found | None:
+        """`default` failed on `judged_on`, as `report` says. `spare` holds other samples."""
+        parts = self._parts(default, report, judged_on, spare)
+        if parts is None:
+            return None
+        comparison, first, unseen = parts
+        layers = _layers(report)
+        analysis = LayerAnalysis(self.context.model, default, self.options)
+        costs = (
+            analysis.run(comparison.dataset, seed=self.seed).layers if analysis.is_possible else []
+        )
+        del analysis
+        trials: dict[frozenset[tuple[str, Treatment]], tuple[_Trial, bool]] = {}
+        step = _METRIC_STEP_DB if self._counts_answers else _SQNR_STEP_DB
+        failures_db = [first.sqnr_db + (step if first.passed else 0)]
+
+        def holds(moves: Moves) -> bool:
+            if (key := frozenset(moves.items())) not in trials:
+                plan = make_plan(self.context, self._overrides(layers, moves))
+                with self.stage(emit(self.context, plan)) as staged:
+                    trial = self._try(comparison, staged)
+                is_safe = all(gate.margin >= _safety(gate) for gate in trial.gates)
+                # Luck can pass a gate on few samples, but hardly beats the SQNR of every failure.
+                is_doubtful = first.passed or not all(gate.decided for gate in trial.gates)
+                is_lucky = is_doubtful and trial.sqnr_db <= max(failures_db) < MAX_SQNR_DB
+                failures_db.extend([] if trial.passed else [trial.sqnr_db])
+                trials[key] = trial, is_safe and not is_lucky
+                _log.info("Tried moving %s: %s.", _count(moves), _findings(trial))
+            return trials[key][1]
+
+        least = self.gates.int8_share and self.gates.int8_share / max(
+            report.coverage.int8_mac_fraction, 1e-9
+        )
+        with progress.task("Searching for layers to move"):
+            moves = Search(self._movable(layers, costs), holds, least).run()
+        if not trials:
+            _log.warning("No layer can be moved while the model stays usefully quantized.")
+            return None
+        moves = moves or dict(max(trials, key=lambda key: trials[key][0].merit))
+        return Found(self._overrides(layers, moves), len(comparison.dataset), unseen)
+
+    @property
+    def _counts_answers(self) -> bool:
+        return bool(self.gates.drops) or self.gates.agreement is not None
+
+    @property
+    def _plain_gates(self) -> Gates:
+        return replace(self.gates, confidence=None, baseline=None, baseline_tolerance=None)
+
+    def _parts(
+        self, default: ModelFile, report: Report, judged_on: Dataset, spare: Dataset | None
+    ) -> tuple[Comparison, _Trial, Dataset] | None:
+        """What to search on, how the default does there, and what is left for the verdict."""
+        most = _METRIC_SAMPLES if self._counts_answers else _SQNR_SAMPLES
+        if spare is not None:
+            with suppress(QtoolError):  # it may lack the labels that a gate needs
+                comparison = self._comparison(spare.subset(draw(spare, most, self.seed)))
+                first = self._try(comparison, default)
+                wanted = judge_accuracy(self.gates, report)
+                is_alike = [gate.name for gate in first.gates] == [gate.name for gate in wanted]
+                if is_alike and not first.passed:
+                    return comparison, first, judged_on
+        if len(judged_on) < MIN_SAMPLES or self.gates.baseline is not None:
+            need = "--baseline needs all of them" if self.gates.baseline else "they are too few"
+            _log.warning(
+                "Nothing was searched: no samples but the verdict's show the loss, and %s. "
+                "Give more samples, with labels, as --data beside --eval-data.",
+                need,
+            )
+            return None
+        searched = draw(judged_on, min(most, len(judged_on) // 2), self.seed)
+        unseen = sorted(set(range(len(judged_on))).difference(searched))
+        comparison = self._comparison(judged_on.subset(searched))
+        return comparison, self._try(comparison, default), judged_on.subset(unseen)
+
+    def _comparison(self, dataset: Dataset) -> Comparison:
+        gates = self._plain_gates
+        return Comparison(self.file, dataset, self.options, gates, keep_float_outputs=True)
+
+    def _try(self, comparison: Comparison, staged: ModelFile) -> _Trial:
+        dynamic = not DYNAMIC_OPS.isdisjoint(staged.op_types)
+        scores = comparison.score(open_engine(staged, self.options).run, dynamic=dynamic)
+        sqnrs = (o.sqnr_db for o in scores.outputs.values() if o.sqnr_db is not None)
+        return _Trial(judge_accuracy(self._plain_gates, scores), min(sqnrs, default=MAX_SQNR_DB))
+
+    def _overrides(self, layers: Sequence[PlannedLayer], moves: Moves) -> Overrides:
+        """Holds every other layer where it is, since a move could change its neighbours' choice."""
+        kept = {layer.name: (Treatment(layer.treatment), layer.reason) for layer in layers}
+        reason = f"moved to meet {_target(self.gates)}"
+        return kept | {name: (treatment, reason) for name, treatment in moves.items()}
+
+    def _movable(self, layers: Sequence[PlannedLayer], costs: Sequence[LayerCost]) -> list[Movable]:
+        noises = {cost.name: 10 ** (-cost.output_sqnr_db / 10) for cost in costs}
+        shares = {cost.name: _activation_share(cost) for cost in costs}
+        typical = median(noises.values() or [1.0])  # for layers that cannot be analysed
+        dynamic = {x.name for x in self.context.layers if can_be_dynamic(self.context, x)}
+        return [
+            Movable(
+                name=layer.name,
+                treatment=Treatment(layer.treatment),
+                macs=layer.macs or 0,
+                weights=layer.weights or 0,
+                noise=noises.get(layer.name, typical),
+                activation_share=shares.get(layer.name, 0.5),
+                can_be_dynamic=layer.name in dynamic,
+            )
+            for layer in layers
+            if layer.treatment != "float"
+        ]
+
+
+def _safety(gate: GateResult) -> float:
+    """The room that a gate needs on the search's samples, so as to hold on others too."""
+    doubt = float("inf") if gate.interval is None else (gate.interval[1] - gate.interval[0]) / 2
+    if gate.unit == "dB":
+        return min(max(doubt, _LEAST_MARGIN_DB), _MOST_MARGIN_DB)
+    allowance = gate.limit if gate.bound == "max" else 100 - gate.limit
+    return min(doubt, max(allowance, 0) / 2)
+
+
+def _activation_share(cost: LayerCost) -> float:
+    if cost.weight_sqnr_db is None or cost.activation_sqnr_db is None:
+        return 0.0
+    return float(1 / (1 + 10 ** ((cost.activation_sqnr_db - cost.weight_sqnr_db) / 10)))
+
+
+def _layers(report: Report) -> list[PlannedLayer]:
+    return report.quantization.layers if report.quantization else []
+
+
+def _target(gates: Gates) -> str:
+    limits = [
+        f"--max-drop {f'{x.metric}=' if x.metric else ''}{x.amount:g}{'%' * x.relative}"
+        for x in gates.drops
+    ]
+    return " ".join(limits + ([] if gates.min_sqnr is None else [f"--min-sqnr {gates.min_sqnr:g}"]))
+
+
+def _count(moves: Moves) -> str:
+    kinds = list(moves.values())
+    return " and ".join(
+        f"{plural(kinds.count(kind), 'layer')} to {treatment_name(kind)}"
+        for kind in Treatment
+        if kind in kinds
+    )
+
+
+def _findings(trial: _Trial) -> str:
+    return ", ".join(f"{gate.subject} {quantity(gate.value, gate.unit)}" for gate in trial.gates)

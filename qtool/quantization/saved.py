@@ -1,0 +1,158 @@
+"""A plan's choices as a file, to replay on a retrained model. See docs/accuracy-guide.md."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from qtool.errors import QtoolError, suggestion
+from qtool.files import write_atomically
+from qtool.quantization.context import Context
+from qtool.quantization.options import QuantizeOptions
+from qtool.quantization.plan import Plan, Treatment
+from qtool.quantization.planner import make_plan
+from qtool.quantization.selection import Overrides, left_out
+
+FORMAT = "qtool-plan"
+VERSION = 1
+_MAX_BYTES = 64 << 20
+
+
+class _Layer(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    op_type: str
+    treatment: Treatment
+    reason: str = ""
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: str
+    version: int
+    options: dict[str, Any] = {}
+    layers: list[_Layer]
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    path: Path
+    options: QuantizeOptions
+    layers: Mapping[str, _Layer]
+
+    @property
+    def overrides(self) -> Overrides:
+        return {x.name: (x.treatment, x.reason or "a saved plan") for x in self.layers.values()}
+
+    def options_under(self, given: QuantizeOptions) -> QuantizeOptions:
+        """An option given beside the plan wins, and exclusions add up."""
+        exclude = tuple(dict.fromkeys((*self.options.exclude, *given.exclude)))
+        return replace(self.options, **_changed(given) | {"exclude": exclude})
+
+    def check_layers(self, context: Context) -> None:
+        """Quick, so that the wrong model is refused before it is calibrated."""
+        bare = Context(context.model, None, QuantizeOptions())
+        found = {x.name: x.op_type for x in make_plan(bare, with_weights=False).layers.values()}
+        new = [name for name in found if name not in self.layers]
+        gone = [name for name in self.layers if name not in found]
+        changed = [
+            x.name for x in self.layers.values() if found.get(x.name, x.op_type) != x.op_type
+        ]
+        faults = [
+            f"{what} {_some(names)}"
+            for what, names in (
+                ("the model lacks", gone),
+                ("the plan lacks", new),
+                ("they differ in the operator of", changed),
+            )
+            if names
+        ]
+        if faults:
+            raise QtoolError(
+                f"The plan {self.path} does not fit this model: {'; '.join(faults)}."
+                f"{suggestion(gone[0], new) if gone else ''} Export the model as before, correct "
+                "the plan's layers, or leave --plan out and save a new one."
+            )
+
+    def check_followed(self, context: Context, plan: Plan) -> None:
+        excluded = {node.name for node in left_out(context)}
+        for layer in plan.layers.values():
+            wanted = self.layers[layer.name].treatment
+            if layer.treatment is not wanted and layer.name not in excluded:
+                fix = "Add --data or --calibration" if context.calibration is None else ""
+                raise QtoolError(
+                    f"The plan {self.path} makes {layer.name!r} {wanted}, but here it can only be "
+                    f"{layer.treatment} ({layer.reason}). {fix or 'Change it in the plan'}."
+                )
+
+
+def write_plan(path: Path, options: QuantizeOptions, plan: Plan) -> None:
+    """One layer a line, so that plans compare well under version control."""
+    head = {"format": FORMAT, "version": VERSION, "options": _changed(options)}
+    layers = (
+        {"name": x.name, "op_type": x.op_type, "treatment": x.treatment, "reason": x.reason}
+        for x in plan.layers.values()
+    )
+    lines = (
+        "{",
+        *(f'  "{key}": {json.dumps(value)},' for key, value in head.items()),
+        '  "layers": [',
+        ",\n".join(f"    {json.dumps(layer)}" for layer in layers),
+        "  ]",
+        "}\n",
+    )
+    write_atomically(path, "\n".join(lines))
+
+
+def read_plan(path: Path) -> SavedPlan:
+    document = _document(path)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise QtoolError(f"{path} is not a plan. Write one with `qtool quantize --save-plan`.")
+    if document.get("version") != VERSION:
+        raise QtoolError(
+            f"The plan {path} has version {document.get('version')!r}, and this qtool reads "
+            f"version {VERSION}. Upgrade qtool."
+        )
+    try:
+        file, known = _File.model_validate(document), asdict(QuantizeOptions())
+        for name in file.options.keys() - known:
+            raise QtoolError(f"There is no option {name!r}.{suggestion(name, known)}")
+        options = TypeAdapter(QuantizeOptions).validate_python(file.options)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise QtoolError(f"The plan {path}, at {place}: {fault['msg']}. Correct it.") from None
+    except QtoolError as error:
+        raise QtoolError(f"The plan {path}: {error}") from None
+    layers: dict[str, _Layer] = {}
+    for layer in file.layers:
+        if layers.setdefault(layer.name, layer) is not layer:
+            raise QtoolError(f"The plan {path} lists {layer.name!r} twice. Remove one.")
+    return SavedPlan(path, options, layers)
+
+
+def _document(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes()) if path.stat().st_size <= _MAX_BYTES else None
+    except OSError as error:
+        raise QtoolError(
+            f"Cannot read the plan {path}: {error.strerror}. Check the path."
+        ) from None
+    except json.JSONDecodeError as error:
+        raise QtoolError(f"The plan {path} is not valid JSON: {error}. Correct it.") from None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _changed(options: QuantizeOptions) -> dict[str, Any]:
+    defaults = asdict(QuantizeOptions())
+    return {name: value for name, value in asdict(options).items() if value != defaults[name]}
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")
