@@ -4,6 +4,8 @@ VECTOR_SLACK: int
 DEPTHWISE_REACH: int
 
 class Op:
+    @property
+    def winograd(self) -> bool: ...
     def __call__(self) -> None: ...
 
 class Weights:

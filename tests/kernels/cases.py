@@ -165,8 +165,8 @@ def run_layer(draw, prepare, x_shape, out_shape, depth):
     prepare(prepared, epilogue).bind(x, out, residual=residual, params=params)()
 
 
-def run_conv(backend, draw, rank, groups, depth, columns):
-    window, image = draw.window(rank)
+def run_conv(backend, draw, geometry, groups, depth, columns):
+    window, image = geometry
     weights = draw.weights((groups * columns, depth, *window.kernel), 0)
     shape = (image[0], *window.output_shape(image[1:]), groups * columns)
     run_layer(
@@ -196,13 +196,34 @@ def gemm(backend, draw):
 def conv(backend, draw):
     groups = draw.pick(1, 1, 1, 2, 3)
     run_conv(
-        backend, draw, draw.pick(1, 2, 2, 2, 3), groups, draw.size(33), draw.size(65 // groups)
+        backend,
+        draw,
+        draw.window(draw.pick(1, 2, 2, 2, 3)),
+        groups,
+        draw.size(33),
+        draw.size(65 // groups),
     )
+
+
+@case(40)
+def conv_3x3(backend, draw):
+    """Shapes where Winograd pays."""
+    window = Window((3, 3), pads=draw.pick((1,) * 4, (), draw.ints(0, 3, 4)))
+    image = (draw.pick(1, 1, 2), *draw.ints(10, 30, 2))
+    depth, columns = draw.pick(20, 32, 64, 72, 136), draw.pick(16, 24, 33, 72)
+    run_conv(backend, draw, (window, image), draw.pick(1, 1, 1, 2), depth, columns)
 
 
 @case(100)
 def depthwise(backend, draw):
-    run_conv(backend, draw, draw.pick(1, 2, 2, 2, 2, 3), draw.size(), 1, draw.pick(1, 1, 1, 1, 2))
+    run_conv(
+        backend,
+        draw,
+        draw.window(draw.pick(1, 2, 2, 2, 2, 3)),
+        draw.size(),
+        1,
+        draw.pick(1, 1, 1, 1, 2),
+    )
 
 
 @case(60)

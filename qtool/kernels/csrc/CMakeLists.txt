@@ -22,9 +22,9 @@ endif()
 if(NOT MSVC)
   set_source_files_properties(statistics.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()
-# These two passes reorder the micro-kernels until their accumulators no longer fit in registers.
+# These passes reorder the micro-kernels until their accumulators no longer fit in registers.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  target_compile_options(qtool_kernels PRIVATE -fno-tree-ter -fno-tree-reassoc)
+  target_compile_options(qtool_kernels PRIVATE -fno-tree-ter -fno-tree-reassoc -fno-schedule-insns2)
 endif()
 
 # Compiles isa/NAME.cpp with its own instruction set and enters it in the dispatch table.

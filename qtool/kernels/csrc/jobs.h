@@ -80,6 +80,7 @@ struct PackedWeights {
   int32_t* sums;     // [groups * padded_columns]
   uint16_t* limits;  // kLimitsPerChunk for each started chunk; null if not worth finding
   bool pair_safe;
+  bool small_sums;  // no centred sum can reach 2^25
 };
 
 struct PackJob {
@@ -185,6 +186,7 @@ struct Isa {
   size_t panel_columns;
   size_t (*survey_bytes)(size_t padded_depth);
   void (*pack)(const PackJob&, Pool&);
+  bool (*takes_winograd)(const GemmJob&);
   void (*gemm)(const GemmJob&, Pool&);
   void (*depthwise)(const DepthwiseJob&, Pool&);
   void (*convert)(const ConvertJob&, Pool&);

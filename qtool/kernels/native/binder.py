@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from qtool.errors import QtoolError
+from qtool.kernels._native import Op
 from qtool.kernels.backend import Kernel
 from qtool.kernels.specs import Array
 
@@ -64,15 +65,16 @@ class Binder:
     def output(self, array: Array | None, *cuts: int) -> Any:
         return self._view(array, cuts, writes=True)
 
-    def kernel(self, name: str, make: Callable[..., Step], *args: Any, **arguments: Any) -> Kernel:
-        name = f"{name}_{self._isa}"
-        out = None if name.startswith("dynamic") else arguments.get("out")  # that sets its params
-        if out is not None and not out.size:
-            return Kernel(name, lambda: None)
+    def kernel(self, name: str, make: Callable[..., Op], *args: Any, **arguments: Any) -> Kernel:
+        """Bind with `make`. An empty output needs no work, unless there are parameters to set."""
+        out = arguments.get("out")
+        if out is not None and not out.size and name != "dynamic_quantize":
+            return Kernel(f"{name}_{self._isa}", lambda: None)
         try:
             op = make(*args, **arguments)
         except ValueError as error:
             raise QtoolError(f"The {name} kernel cannot run: its {error}.") from None
+        name = f"{'winograd' if op.winograd else name}_{self._isa}"
         if not self.before and not self.after:
             return Kernel(name, op)
         return Kernel(name, functools.partial(run_all, [*self.before, op, *self.after]))

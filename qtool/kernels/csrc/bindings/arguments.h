@@ -24,8 +24,8 @@ inline void require(bool holds, const char* name, const char* complaint) {
 inline void require_shape(const View& view, const char* name, size_t batch, size_t matrices,
                           size_t rows, size_t columns) {
   const size_t* s = view.shape;
-  require(!view.data || (s[0] == batch && s[1] == matrices && s[2] == rows && s[3] == columns), name,
-          "has the wrong shape");
+  require(!view.data || (s[0] == batch && s[1] == matrices && s[2] == rows && s[3] == columns),
+          name, "has the wrong shape");
 }
 
 inline void require_like(const View& view, const char* name, const View& model) {
@@ -107,12 +107,17 @@ class Arguments {
   Quantizer quantizer(const View& out, size_t channels) {
     if (!out.data || out.type == Type::f32) return {};
     const size_t mask = flag("uniform") ? 0 : ~size_t{0}, size = channels & mask;
-    return {floats("shift", size), floats("multiplier", size), floats("scales", size),
-            floats("zeros", size, kOptional), mask, codes("quantized")};
+    return {floats("shift", size),
+            floats("multiplier", size),
+            floats("scales", size),
+            floats("zeros", size, kOptional),
+            mask,
+            codes("quantized")};
   }
 
   Params params(const View& x) {
-    return {real("x_scale"), zero_point("x_zero", x), vector<float>("params", Type::f32, 2, kOptional)};
+    return {real("x_scale"), zero_point("x_zero", x),
+            vector<float>("params", Type::f32, 2, kOptional)};
   }
 
   // Seven triples, in the order of Window's fields. They must describe these two views.
@@ -148,17 +153,23 @@ class Arguments {
 
   static int64_t within(nb::handle value, const char* name, int64_t low, int64_t high) {
     int64_t number = 0;
-    require(nb::try_cast(value, number) && number >= low && number <= high, name, "is out of range");
+    require(nb::try_cast(value, number) && number >= low && number <= high, name,
+            "is out of range");
     return number;
   }
 
   static nb::dlpack::dtype dtype_of(Type type) {
     switch (type) {
-      case Type::u8: return nb::dtype<uint8_t>();
-      case Type::s8: return nb::dtype<int8_t>();
-      case Type::i32: return nb::dtype<int32_t>();
-      case Type::i64: return nb::dtype<int64_t>();
-      default: return nb::dtype<float>();
+      case Type::u8:
+        return nb::dtype<uint8_t>();
+      case Type::s8:
+        return nb::dtype<int8_t>();
+      case Type::i32:
+        return nb::dtype<int32_t>();
+      case Type::i64:
+        return nb::dtype<int64_t>();
+      default:
+        return nb::dtype<float>();
     }
   }
 

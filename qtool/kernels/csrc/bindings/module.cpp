@@ -57,6 +57,7 @@ struct Weights {
 struct Op {
   std::vector<std::function<void()>> steps;
   std::vector<nb::ndarray<nb::ro>> arrays;
+  bool winograd = false;
 
   void run() const {
     const nb::gil_scoped_release release;
@@ -92,7 +93,9 @@ Op bind_gemm(const Machine& machine, const Weights& weights, const nb::kwargs& v
   Arguments args(values);
   require(weights.packed->isa == machine.isa, "weights", "were packed for another path");
   const GemmJob job = read_gemm(args, weights.packed->weights, false);
-  return make_op(machine, machine.isa->gemm, job, args, weights.packed);
+  Op op = make_op(machine, machine.isa->gemm, job, args, weights.packed);
+  op.winograd = machine.isa->takes_winograd(job);
+  return op;
 }
 
 // A batch of products is a GEMM in groups, whose weights are packed on every call.
@@ -143,7 +146,7 @@ NB_MODULE(_native, m) {
   m.def("paths", paths);
   m.def("chain", chain);
   bind_statistics(m);
-  nb::class_<Op>(m, "Op").def("__call__", &Op::run);
+  nb::class_<Op>(m, "Op").def("__call__", &Op::run).def_ro("winograd", &Op::winograd);
   nb::class_<Weights>(m, "Weights").def_prop_ro("pair_safe", [](const Weights& weights) {
     return weights.packed->weights.pair_safe;
   });

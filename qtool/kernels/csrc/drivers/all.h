@@ -13,10 +13,11 @@
 #include "pooling.h"
 #include "rows.h"
 
-constexpr Isa kDrivers = {kPanelColumns,    Multiplier::survey_bytes,
-                          pack,             gemm,
-                          depthwise,        convert,
-                          dynamic_quantize, binary,
-                          lookup,           pooling,
-                          layer_norm,       softmax,
-                          embedding,        attention};
+constexpr Isa kDrivers = {kPanelColumns, Multiplier::survey_bytes,
+                          pack,          Winograd::suits,
+                          gemm,          depthwise,
+                          convert,       dynamic_quantize,
+                          binary,        lookup,
+                          pooling,       layer_norm,
+                          softmax,       embedding,
+                          attention};

@@ -7,9 +7,13 @@ constexpr size_t kStrip = 64;
 static_assert(kBlock <= kVectorSlack && kStrip <= kVectorSlack && kStrip % kBlock == 0);
 
 template <class T>
-constexpr T lesser(T a, T b) { return a < b ? a : b; }
+constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
 template <class T>
-constexpr T greater(T a, T b) { return a > b ? a : b; }
+constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
 constexpr size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 constexpr size_t round_up(size_t a, size_t b) { return divide_up(a, b) * b; }
 

@@ -13,7 +13,8 @@ class Depthwise {
         tile_width_(even_cut(w_.output[2], kTileWidth)),
         staged_width_(staged_columns(tile_width_)),
         staged_(layout_.add(size_t(staged_rows(tile_height_) * staged_width_) * kBlock * 4)),
-        sums_(layout_.add(size_t(tile_height_ * tile_width_) * kStrip * 4)) {}
+        sums_(layout_.add(size_t(tile_height_ * tile_width_) * kStrip * 4)),
+        taps_(layout_.add(size_t(w_.kernel[1] * pairs_) * sizeof(ptrdiff_t))) {}
 
   void run(Pool& pool) const {
     const size_t channels = job_.x.shape[3];
@@ -22,6 +23,8 @@ class Depthwise {
     const size_t across = divide_up(size_t(w_.output[2]), size_t(tile_width_));
     const size_t strips = divide_up(channels, kStrip);
     parallel(pool, images * down * across * strips, layout_.size, [&](size_t task, Worker& worker) {
+      if (worker.holds == kNothing) list_taps(at<ptrdiff_t>(worker, taps_));
+      worker.holds = 0;
       const size_t tile = task / strips, first = task % strips * kStrip;
       Tile t{ptrdiff_t(tile / across / down), ptrdiff_t(tile / across % down) * tile_height_,
              ptrdiff_t(tile % across) * tile_width_, 0, 0};
@@ -32,8 +35,7 @@ class Depthwise {
   }
 
  private:
-  static constexpr ptrdiff_t kTileWidth = 16;
-  static constexpr size_t kPixels = 8;
+  static constexpr ptrdiff_t kPixels = 8, kTileWidth = 2 * kPixels;
 
   struct Tile {
     ptrdiff_t image, y, x, height, width;
@@ -49,22 +51,31 @@ class Depthwise {
     return ((width - 1) * w_.stride[2] + (pairs_ - 1) * 2 * w_.dilation[2]) / skip_ + 1;
   }
 
+  // Where each pair of taps is staged, from an output's first.
+  void list_taps(ptrdiff_t* taps) const {
+    for (ptrdiff_t y = 0; y < w_.kernel[1]; ++y) {
+      for (ptrdiff_t pair = 0; pair < pairs_; ++pair) {
+        const ptrdiff_t x = pair * 2 * w_.dilation[2] / skip_;
+        *taps++ = (y * w_.dilation[1] * staged_width_ + x) * ptrdiff_t(kBlock);
+      }
+    }
+  }
+
   void compute(const Tile& t, size_t first, size_t count, const Worker& worker) const {
     int32_t *staged = at<int32_t>(worker, staged_), *sums = at<int32_t>(worker, sums_);
     const Finisher finisher(job_.epilogue, input_.scale, 0, first, count);
-    const ptrdiff_t line = w_.stride[1] * staged_width_, step = w_.stride[2] / skip_;
+    // Pixels go together only where their inputs are staged side by side.
+    const ptrdiff_t step = w_.stride[2] / skip_;
+    const ptrdiff_t together = step > 1 ? 1 : t.width > kPixels ? (t.width + 1) / 2 : t.width;
     for (size_t c = 0; c < count; c += kBlock) {
       const size_t left = lesser(kBlock, count - c);
       stage(t, first + c, left, staged);
-      for (ptrdiff_t y = 0; y < t.height; ++y) {
-        for (ptrdiff_t x = 0; x < t.width;) {
-          with_count<kPixels>(size_t(even_cut(t.width - x, kPixels)), [&](auto n) {
-            accumulate<decltype(n)::value>(staged + (y * line + x * step) * ptrdiff_t(kBlock),
-                                           step * ptrdiff_t(kBlock), first + c, left,
-                                           sums + size_t(y * t.width + x) * kStrip + c);
-            x += ptrdiff_t(n.value);
-          });
-        }
+      for (ptrdiff_t x = 0; x < t.width; x += together) {
+        with_count<kPixels>(size_t(lesser(together, t.width - x)), [&](auto n) {
+          accumulate<decltype(n)::value>(t, staged + size_t(x * step) * kBlock,
+                                         at<ptrdiff_t>(worker, taps_), first + c, left,
+                                         sums + size_t(x) * kStrip + c);
+        });
       }
     }
     for (ptrdiff_t y = 0; y < t.height; ++y) {
@@ -97,29 +108,31 @@ class Depthwise {
   }
 
   template <size_t Pixels>
-  QTOOL_NOINLINE void accumulate(const int32_t* staged, ptrdiff_t step, size_t channel,
-                                 size_t count, int32_t* out) const {
-    const ptrdiff_t line = w_.dilation[1] * staged_width_ * ptrdiff_t(kBlock);
-    const ptrdiff_t gap = 2 * w_.dilation[2] / skip_ * ptrdiff_t(kBlock);
-    const ptrdiff_t rows = w_.kernel[1], pairs = pairs_;
-    const size_t weight_stride = job_.weight_stride;
-    for (size_t c = 0; c < count; c += kLanes) {
-      I sums[Pixels];
-      QTOOL_UNROLL
-      for (size_t p = 0; p < Pixels; ++p) sums[p] = load(job_.epilogue.bias + channel + c);
-      const int32_t* weights = job_.weights + channel + c;
-      for (ptrdiff_t y = 0; y < rows; ++y) {
-        const int32_t* x = staged + y * line + c;
-        for (ptrdiff_t pair = 0; pair < pairs; ++pair, x += gap, weights += weight_stride) {
+  QTOOL_NOINLINE void accumulate(const Tile& t, const int32_t* staged, const ptrdiff_t* taps,
+                                 size_t channel, size_t count, int32_t* out) const {
+    const size_t line = size_t(w_.stride[1] * staged_width_) * kBlock;
+    const size_t out_line = size_t(t.width) * kStrip, weight_stride = job_.weight_stride;
+    const ptrdiff_t* end = taps + w_.kernel[1] * pairs_;
+    const int32_t *bias = job_.epilogue.bias + channel, *first = job_.weights + channel;
+    for (ptrdiff_t y = t.height; y > 0; --y, staged += line, out += out_line) {
+      for (size_t c = 0; c < count; c += kLanes) {
+        I sums[Pixels];
+        QTOOL_UNROLL
+        for (size_t p = 0; p < Pixels; ++p) sums[p] = load(bias + c);
+        const int32_t* weights = first + c;
+        const ptrdiff_t* tap = taps;
+        do {
+          const int32_t* x = staged + c + *tap;
           const I weight = load(weights);
+          weights += weight_stride;
           QTOOL_UNROLL
           for (size_t p = 0; p < Pixels; ++p) {
-            sums[p] = add_int(sums[p], pair_dot(weight, load(x + ptrdiff_t(p) * step)));
+            sums[p] = add_int(sums[p], pair_dot(weight, load(x + p * kBlock)));
           }
-        }
+        } while (++tap != end);
+        QTOOL_UNROLL
+        for (size_t p = 0; p < Pixels; ++p) store(out + p * kStrip + c, sums[p]);
       }
-      QTOOL_UNROLL
-      for (size_t p = 0; p < Pixels; ++p) store(out + p * kStrip + c, sums[p]);
     }
   }
 
@@ -130,7 +143,7 @@ class Depthwise {
   const ptrdiff_t skip_;  // with an even stride, no pair starts on an odd column
   const ptrdiff_t tile_height_, tile_width_, staged_width_;
   Layout layout_;
-  const size_t staged_, sums_;
+  const size_t staged_, sums_, taps_;
 };
 
 void depthwise(const DepthwiseJob& job, Pool& pool) { Depthwise(job).run(pool); }

@@ -51,11 +51,12 @@ void quantize_planes(const ConvertJob& job, Pool& pool) {
       for (size_t i = 0; i < count; ++i) out[ptrdiff_t(i) * step] = codes[i];
     }
   };
-  parallel_rows(pool, job.x.shape[1] * runs, channels * kRun, 0, [&](size_t i, size_t end, Worker&) {
-    for (; i < end; ++i) {
-      quantize_run(i / runs, i % runs * kRun, lesser(kRun, pixels - i % runs * kRun));
-    }
-  });
+  parallel_rows(pool, job.x.shape[1] * runs, channels * kRun, 0,
+                [&](size_t i, size_t end, Worker&) {
+                  for (; i < end; ++i) {
+                    quantize_run(i / runs, i % runs * kRun, lesser(kRun, pixels - i % runs * kRun));
+                  }
+                });
 }
 
 void convert(const ConvertJob& job, Pool& pool) {

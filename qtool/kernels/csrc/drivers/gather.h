@@ -1,10 +1,21 @@
-// Copies a block of a GEMM's input rows to scratch; for a convolution, the pixels under each window.
+// Copies a block of a GEMM's input rows to scratch; for a convolution, the pixels under each
+// window.
 
-QTOOL_INLINE void copy_run(uint8_t* to, const uint8_t* from, size_t bytes) {
-  if (bytes >= 128) {
-    memcpy(to, from, bytes);
-  } else {
-    copy_short(to, from, bytes);
+// Copies `count` runs of at least one byte. Short runs take two overlapping moves.
+template <size_t Piece = 32>
+QTOOL_INLINE void copy_runs(uint8_t* to, size_t to_stride, const uint8_t* from,
+                            ptrdiff_t from_stride, size_t bytes, size_t count) {
+  if constexpr (Piece > 1) {
+    if (bytes < Piece) return copy_runs<Piece / 2>(to, to_stride, from, from_stride, bytes, count);
+  }
+  if (Piece == 32 && bytes > 2 * Piece) {
+    for (size_t i = 0; i < count; ++i)
+      memcpy(to + i * to_stride, from + ptrdiff_t(i) * from_stride, bytes);
+    return;
+  }
+  for (size_t i = 0, last = bytes - Piece; i < count; ++i) {
+    memcpy(to + i * to_stride, from + ptrdiff_t(i) * from_stride, Piece);
+    memcpy(to + i * to_stride + last, from + ptrdiff_t(i) * from_stride + last, Piece);
   }
 }
 
@@ -27,10 +38,7 @@ void gather_line(const GemmJob& job, const Position& position, const Taps& xs, s
                                                              ys.origin + y * w.dilation[1],
                                                              xs.origin + x * w.dilation[2]);
         uint8_t* place = to + ((z * w.kernel[1] + y) * w.kernel[2] + x) * channels;
-        const size_t bytes = size_t(joined * channels);
-        for (size_t i = 0; i < count; ++i) {
-          copy_run(place + i * stride, from + ptrdiff_t(i) * advance, bytes);
-        }
+        copy_runs(place, stride, from, advance, size_t(joined * channels), count);
       }
     }
   }
@@ -53,8 +61,8 @@ void gather_windows(const GemmJob& job, size_t group, size_t row, size_t count, 
 }
 
 // `zero` is the zero point as uint8. Rows come out in the signedness that the ISA multiplies.
-void gather(const GemmJob& job, int zero, size_t group, size_t row, size_t count, uint8_t* to,
-            size_t stride) {
+QTOOL_NOINLINE void gather(const GemmJob& job, int zero, size_t group, size_t row, size_t count,
+                           uint8_t* to, size_t stride) {
   const size_t depth = job.weights->depth, padded = job.weights->padded_depth;
   const uint8_t padding = uint8_t(zero ^ flip_of(job.x));
   if (padded > depth) {
@@ -63,7 +71,7 @@ void gather(const GemmJob& job, int zero, size_t group, size_t row, size_t count
   if (job.windowed) {
     gather_windows(job, group, row, count, to, stride, padding);
   } else if (depth > 0) {
-    for (size_t r = 0; r < count; ++r) copy_run(to + r * stride, row_of(job.x, row + r, group), depth);
+    copy_runs(to, stride, row_of(job.x, row, group), job.x.stride[2], depth, count);
   }
   if ((job.x.type == Type::s8) == kSignedInput) return;
   for (size_t r = 0; r < count; ++r) {

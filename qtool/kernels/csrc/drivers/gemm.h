@@ -104,4 +104,16 @@ class Gemm {
   const size_t sums_, row_sums_, notes_, gathered_;
 };
 
-void gemm(const GemmJob& job, Pool& pool) { Gemm(job, thread_count(pool)).run(pool); }
+#ifdef QTOOL_WINOGRAD
+#include "winograd.h"
+#else
+struct Winograd : Gemm {
+  using Gemm::Gemm;
+  static bool suits(const GemmJob&) { return false; }
+};
+#endif
+
+void gemm(const GemmJob& job, Pool& pool) {
+  if (Winograd::suits(job)) return Winograd(job, thread_count(pool)).run(pool);
+  Gemm(job, thread_count(pool)).run(pool);
+}

@@ -1,11 +1,30 @@
 // The Multiplier for x86 without VNNI, whose vpmaddubsw adds two products in a saturating int16.
-// The ISA declares kTileRows, kPanelColumns and the operations on Words that isa/avx2.cpp shows.
+// The ISA declares kTileRows, kPanelColumns and the operations that isa/avx2.cpp shows.
 
 constexpr size_t kStep = 4;
 constexpr bool kSignedInput = false;
 constexpr size_t kAcross = kPanelColumns / kLanes;
 
+#define QTOOL_WINOGRAD
+
 #include "pair_limits.h"
+
+// Accumulators. Unless their type names their lanes, GCC carries each round a loop in two
+// registers.
+#if defined(__GNUC__) && !defined(__clang__)
+typedef uint16_t Words __attribute__((vector_size(sizeof(I))));
+typedef uint32_t Ints __attribute__((vector_size(sizeof(I))));
+#else
+using Words = I;
+using Ints = I;
+#endif
+
+QTOOL_INLINE I even_signed(I x) { return odd_signed(shift_words<8>(x)); }
+
+// Any address will do: a prefetch never faults.
+QTOOL_INLINE void prefetch(uintptr_t address) {
+  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
+}
 
 QTOOL_INLINE I weights_at(const int8_t* w, size_t step, size_t j) {
   return load(reinterpret_cast<const int32_t*>(w) + step * kPanelColumns + j * kLanes);
@@ -17,7 +36,7 @@ QTOOL_INLINE I four_codes(const uint8_t* x) {
   return splat_int(codes);
 }
 
-QTOOL_INLINE I widened(Words words) { return pair_dot(as_ints(words), splat_int(0x10001)); }
+QTOOL_INLINE I widened(I words) { return pair_dot(words, splat_int(0x10001)); }
 
 // Exact for any weights: even and odd bytes are multiplied as int16.
 template <size_t N>
@@ -33,7 +52,8 @@ QTOOL_NOINLINE void wide_tile(const uint8_t* x, ptrdiff_t stride, const int8_t* 
       QTOOL_UNROLL
       for (size_t r = 0; r < N; ++r) {
         const I codes = four_codes(x + ptrdiff_t(r) * stride + k);
-        const I both = add_int(pair_dot(even_unsigned(codes), even), pair_dot(odd_unsigned(codes), odd));
+        const I both =
+            add_int(pair_dot(even_unsigned(codes), even), pair_dot(odd_unsigned(codes), odd));
         sums[r] = add_int(sums[r], both);
       }
     }
@@ -44,11 +64,12 @@ QTOOL_NOINLINE void wide_tile(const uint8_t* x, ptrdiff_t stride, const int8_t* 
 
 // Exact for pair-safe weights: widens after every step.
 template <size_t N>
-QTOOL_NOINLINE void pair_tile(const uint8_t* x, ptrdiff_t stride, const int8_t* w, size_t depth,
-                              const int32_t* start, int32_t* out) {
-  I sums[N][kAcross];
+QTOOL_INLINE void pair_tile(const uint8_t* x, ptrdiff_t stride, const int8_t* w, size_t depth,
+                            const int32_t* start, int32_t* out) {
+  Ints sums[N][kAcross];
   QTOOL_UNROLL
-  for (size_t i = 0; i < N * kAcross; ++i) sums[i / kAcross][i % kAcross] = load(start + i % kAcross * kLanes);
+  for (size_t i = 0; i < N * kAcross; ++i)
+    sums[i / kAcross][i % kAcross] = Ints(load(start + i % kAcross * kLanes));
   for (size_t k = 0; k < depth; k += 2 * kStep) {
     QTOOL_UNROLL
     for (size_t i = 0; i < 2 * N; ++i) {
@@ -57,14 +78,38 @@ QTOOL_NOINLINE void pair_tile(const uint8_t* x, ptrdiff_t stride, const int8_t* 
       QTOOL_UNROLL
       for (size_t j = 0; j < kAcross; ++j) {
         const I weights = weights_at(w + k * kPanelColumns, step, j);
-        sums[r][j] = add_int(sums[r][j], widened(byte_pair_dot(codes, weights)));
+        sums[r][j] = Ints(add_int(I(sums[r][j]), widened(byte_pair_dot(codes, weights))));
       }
     }
   }
   QTOOL_UNROLL
   for (size_t i = 0; i < N * kAcross; ++i) {
-    store(out + i / kAcross * kStrip + i % kAcross * kLanes, sums[i / kAcross][i % kAcross]);
+    store(out + i / kAcross * kStrip + i % kAcross * kLanes, I(sums[i / kAcross][i % kAcross]));
   }
+}
+
+template <size_t N>
+QTOOL_NOINLINE void plain_tiles(const Rows& rows, size_t r, size_t end,
+                                const PackedWeights& weights, const Panel& panel, int32_t* sums) {
+  for (; r + N <= end; r += N) {
+    const uint8_t* x = rows.data + ptrdiff_t(r) * rows.stride;
+    if (weights.pair_safe) {
+      pair_tile<N>(x, rows.stride, panel.weights, rows.depth, panel.raw_start, sums + r * kStrip);
+    } else {
+      wide_tile<N>(x, rows.stride, panel.weights, rows.depth, panel.raw_start, sums + r * kStrip);
+    }
+  }
+}
+
+void multiply_plainly(const Rows& rows, size_t first, size_t end, const PackedWeights& weights,
+                      const Panel& panel, int32_t* sums) {
+  constexpr size_t kRows = kTileRows / 2;  // these tiles need more registers for each row
+  plain_tiles<kRows>(rows, first, end, weights, panel, sums);
+  const size_t rest = (end - first) % kRows;
+  if (rest == 0) return;
+  with_count<kRows>(rest, [&](auto n) {
+    plain_tiles<decltype(n)::value>(rows, end - rest, end, weights, panel, sums);
+  });
 }
 
 // A panel, as the runs of all its tiles need it.
@@ -87,65 +132,81 @@ QTOOL_NOINLINE void add_unproven(const uint8_t* x, ptrdiff_t stride, size_t rows
       I sum = widened(byte_pair_dot(four_codes(row), weights_at(w, 0, j)));
       QTOOL_UNROLL
       for (size_t s = 1; s < kUnit / kStep; ++s) {
-        sum = add_int(sum, widened(byte_pair_dot(four_codes(row + s * kStep), weights_at(w, s, j))));
+        sum =
+            add_int(sum, widened(byte_pair_dot(four_codes(row + s * kStep), weights_at(w, s, j))));
       }
       return sum;
     };
     const I offset = dot(reinterpret_cast<const uint8_t*>(zero_row));
     for (size_t r = 0; r < rows; ++r) {
       const I centred = sub_int(dot(x + ptrdiff_t(r) * stride), offset);
-      store(out + r * kStrip + j * kLanes, add_int(load(from + r * from_stride + j * kLanes), centred));
+      store(out + r * kStrip + j * kLanes,
+            add_int(load(from + r * from_stride + j * kLanes), centred));
+    }
+  }
+}
+
+// Steps `first` to `end` of a unit.
+template <size_t N>
+QTOOL_INLINE void add_steps(Words (&sums)[N][kAcross], const uint8_t* x, ptrdiff_t stride,
+                            const int8_t* w, size_t first, size_t end) {
+  QTOOL_UNROLL
+  for (size_t step = first; step < end; ++step) {
+    QTOOL_UNROLL
+    for (size_t r = 0; r < N; ++r) {
+      const I codes = four_codes(x + ptrdiff_t(r) * stride + step * kStep);
+      I products[kAcross];
+      QTOOL_UNROLL
+      for (size_t j = 0; j < kAcross; ++j)
+        products[j] = byte_pair_dot(codes, weights_at(w, step, j));
+      QTOOL_UNROLL
+      for (size_t j = 0; j < kAcross; ++j)
+        sums[r][j] = Words(add_words(I(sums[r][j]), products[j]));
     }
   }
 }
 
 // Sums each run of the plan in wrapping int16, and widens once a run.
-template <size_t N>
+template <size_t N, Signs kSigns>
 QTOOL_NOINLINE void run_tile(const uint8_t* x, ptrdiff_t stride, const uint8_t* plan,
                              RunPanel& panel, int32_t* out) {
   const int8_t* w = panel.weights;
   const int32_t *offsets = panel.offsets, *from = panel.start;
   uintptr_t ahead = panel.ahead;
-  const size_t pace = panel.pace;
+  const auto next_unit = [&] { x += kUnit, w += kUnit * kPanelColumns; };
   for (size_t from_stride = 0, units; (units = *plan++) != kEnd; from = out, from_stride = kStrip) {
     if (units == kUnproven) {
       add_unproven(x, stride, N, w, panel.zero, from, from_stride, out);
-      x += kUnit, w += kUnit * kPanelColumns, offsets += kPanelColumns, ahead += pace;
+      next_unit();
+      offsets += kPanelColumns;
       continue;
     }
     Words sums[N][kAcross];
     QTOOL_UNROLL
     for (size_t j = 0; j < kAcross; ++j) {
-      const I before = load(offsets + j * kLanes);
-      const Words start = sub_words(before, load(offsets + units * kPanelColumns + j * kLanes));
+      const int32_t *before = offsets + j * kLanes, *after = before + units * kPanelColumns;
+      const I start = kSigns == kOneSign ? splat_int(0) : sub_words(load(before), load(after));
       QTOOL_UNROLL
-      for (size_t r = 0; r < N; ++r) sums[r][j] = start;
+      for (size_t r = 0; r < N; ++r) sums[r][j] = Words(start);
     }
     offsets += units * kPanelColumns;
-    do {
-      _mm_prefetch(reinterpret_cast<const char*>(ahead), _MM_HINT_T1);
-      ahead += pace;
-      QTOOL_UNROLL
-      for (size_t step = 0; step < kUnit / kStep; ++step) {
-        QTOOL_UNROLL
-        for (size_t r = 0; r < N; ++r) {
-          const I codes = four_codes(x + ptrdiff_t(r) * stride + step * kStep);
-          Words products[kAcross];
-          QTOOL_UNROLL
-          for (size_t j = 0; j < kAcross; ++j) {
-            products[j] = byte_pair_dot(codes, weights_at(w, step, j));
-          }
-          QTOOL_UNROLL
-          for (size_t j = 0; j < kAcross; ++j) sums[r][j] = add_words(sums[r][j], products[j]);
-        }
-      }
-      x += kUnit, w += kUnit * kPanelColumns;
-    } while (--units);
+    // With a unit's first step outside the loop, adding to a start of zero costs nothing.
+    constexpr size_t kOpening = kSigns == kOneSign;
+    add_steps(sums, x, stride, w, 0, kOpening);
+    for (;;) {
+      prefetch(ahead);
+      ahead += panel.pace;
+      add_steps(sums, x, stride, w, kOpening, kUnit / kStep);
+      next_unit();
+      if (--units == 0) break;
+      add_steps(sums, x, stride, w, 0, kOpening);
+    }
     QTOOL_UNROLL
     for (size_t r = 0; r < N; ++r, from += from_stride) {
       QTOOL_UNROLL
       for (size_t j = 0; j < kAcross; ++j) {
-        store(out + r * kStrip + j * kLanes, add_int(widened(sums[r][j]), load(from + j * kLanes)));
+        store(out + r * kStrip + j * kLanes,
+              add_int(widened(I(sums[r][j])), load(from + j * kLanes)));
       }
     }
   }
@@ -168,7 +229,6 @@ struct Multiplier {
 
   static void study(const Rows& rows, const PackedWeights& weights, uint8_t* notes) {
     if (!in_runs(rows, weights)) return;
-    if (rows.zero == 0) memset(notes, 0, offsets_bytes(rows.depth));
     uint8_t* plan = notes + offsets_bytes(rows.depth);
     Rows tile = rows;
     for (size_t r = 0; r < rows.count; r += kTileRows, plan += plan_bytes(rows.depth)) {
@@ -180,21 +240,26 @@ struct Multiplier {
 
   static void multiply(const Rows& rows, const PackedWeights& weights, const Panel& panel,
                        uint8_t* notes, int32_t* sums) {
-    const bool runs = in_runs(rows, weights);
+    if (!in_runs(rows, weights)) return multiply_plainly(rows, 0, rows.count, weights, panel, sums);
     int32_t* offsets = reinterpret_cast<int32_t*>(notes);
-    if (runs && rows.zero != 0) sum_offsets(panel.weights, rows, offsets);
-    RunPanel run{panel.weights, panel.centred_start, offsets, rows.zero,
-                 reinterpret_cast<uintptr_t>(panel.weights + rows.depth * kPanelColumns),
-                 lesser<size_t>(64, divide_up(kUnit * kPanelColumns, divide_up(rows.count, kTileRows)))};
+    if (rows.zero != 0) sum_offsets(panel.weights, rows, offsets);
+    RunPanel run{
+        panel.weights,
+        panel.centred_start,
+        offsets,
+        rows.zero,
+        reinterpret_cast<uintptr_t>(panel.weights + rows.depth * kPanelColumns),
+        lesser<size_t>(64, divide_up(kUnit * kPanelColumns, divide_up(rows.count, kTileRows)))};
     const uint8_t* plan = notes + offsets_bytes(rows.depth);
     for (size_t r = 0; r < rows.count; r += kTileRows, plan += plan_bytes(rows.depth)) {
-      const uint8_t* x = rows.data + ptrdiff_t(r) * rows.stride;
-      int32_t* out = sums + r * kStrip;
+      if (*plan == kEnd) {
+        multiply_plainly(rows, r, lesser(rows.count, r + kTileRows), weights, panel, sums);
+        continue;
+      }
       with_count<kTileRows>(rows.count - r, [&](auto n) {
         constexpr size_t N = decltype(n)::value;
-        if (runs && *plan != kEnd) return run_tile<N>(x, rows.stride, plan, run, out);
-        (weights.pair_safe ? pair_tile<N> : wide_tile<N>)(x, rows.stride, panel.weights, rows.depth,
-                                                          panel.raw_start, out);
+        const auto tile = rows.zero ? run_tile<N, kBothSigns> : run_tile<N, kOneSign>;
+        tile(rows.data + ptrdiff_t(r) * rows.stride, rows.stride, plan, run, sums + r * kStrip);
       });
     }
   }
@@ -203,17 +268,18 @@ struct Multiplier {
   static size_t plan_bytes(size_t depth) { return depth / kUnit + 1; }
   static size_t offsets_bytes(size_t depth) { return (depth / kUnit + 1) * kPanelColumns * 4; }
 
-  // A few rows only wait for the weights to arrive, so runs would gain nothing.
+  // A few rows only wait for the weights to arrive, and a few weights do not repay the proof.
   static bool in_runs(const Rows& rows, const PackedWeights& weights) {
-    return weights.pair_safe && rows.count >= 4;
+    return weights.pair_safe && rows.count >= 4 && rows.depth > kUnit &&
+           lesser(rows.depth, kChunk) * weights.columns >= 48 * kChunk;
   }
 
   static void sum_offsets(const int8_t* w, const Rows& rows, int32_t* offsets) {
     const I zeros = splat_int(int32_t(uint32_t(rows.zero) * 0x01010101u));
-    Words sums[kAcross] = {};
+    I sums[kAcross] = {};
     for (size_t k = 0;; k += kUnit, w += kUnit * kPanelColumns, offsets += kPanelColumns) {
       QTOOL_UNROLL
-      for (size_t j = 0; j < kAcross; ++j) store(offsets + j * kLanes, as_ints(sums[j]));
+      for (size_t j = 0; j < kAcross; ++j) store(offsets + j * kLanes, sums[j]);
       if (k == rows.depth) return;
       QTOOL_UNROLL
       for (size_t i = 0; i < kUnit / kStep * kAcross; ++i) {

@@ -75,7 +75,7 @@ void pack(const PackJob& job, Pool& pool) {
   const size_t depth = weights.padded_depth, strips = divide_up(weights.columns, kStrip);
   const size_t survey_size = weights.limits ? Multiplier::survey_bytes(depth) : 0;
   if (survey_size) memset(job.surveys, 0, survey_size * thread_count(pool));
-  weights.pair_safe = false;
+  weights.pair_safe = weights.small_sums = false;
   Layout layout;
   const size_t line_at = layout.add(depth), notes = layout.add(Multiplier::notes_bytes(1, depth));
   parallel(pool, weights.groups * strips, layout.size, [&](size_t task, Worker& worker) {

@@ -4,10 +4,10 @@ struct Block {
   F v[4];
 };
 
-#define QTOOL_EACH(expression)                                  \
-  Block result;                                                 \
-  QTOOL_UNROLL                                                  \
-  for (size_t i = 0; i < 4; ++i) result.v[i] = (expression);    \
+#define QTOOL_EACH(expression)                               \
+  Block result;                                              \
+  QTOOL_UNROLL                                               \
+  for (size_t i = 0; i < 4; ++i) result.v[i] = (expression); \
   return result
 
 QTOOL_INLINE Block all(float x) { QTOOL_EACH(splat(x)); }

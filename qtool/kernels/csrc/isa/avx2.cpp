@@ -8,21 +8,25 @@ namespace {
 
 #include "avx2.h"
 
-// Lanes of int16. Given __m256i, GCC carries each accumulator round the loop in two registers.
-#if defined(__GNUC__) && !defined(__clang__)
-using Words = __v16hu;
-#else
-using Words = __m256i;
-#endif
-
-QTOOL_INLINE I as_ints(Words x) { return I(x); }
-QTOOL_INLINE Words add_words(Words a, Words b) { return Words(_mm256_add_epi16(I(a), I(b))); }
-QTOOL_INLINE Words sub_words(I a, I b) { return Words(_mm256_sub_epi16(a, b)); }
-QTOOL_INLINE Words byte_pair_dot(I codes, I w) { return Words(_mm256_maddubs_epi16(codes, w)); }
+// What drivers/multiply_pairs.h needs besides. Words are lanes of int16.
+QTOOL_INLINE I add_words(I a, I b) { return _mm256_add_epi16(a, b); }
+QTOOL_INLINE I sub_words(I a, I b) { return _mm256_sub_epi16(a, b); }
+QTOOL_INLINE I byte_pair_dot(I codes, I weights) { return _mm256_maddubs_epi16(codes, weights); }
 QTOOL_INLINE I even_unsigned(I x) { return _mm256_and_si256(x, _mm256_set1_epi16(0xFF)); }
 QTOOL_INLINE I odd_unsigned(I x) { return _mm256_srli_epi16(x, 8); }
 QTOOL_INLINE I odd_signed(I x) { return _mm256_srai_epi16(x, 8); }
-QTOOL_INLINE I even_signed(I x) { return odd_signed(_mm256_slli_epi16(x, 8)); }
+template <int Bits>
+QTOOL_INLINE I shift_words(I x) {
+  return _mm256_slli_epi16(x, Bits);
+}
+template <int Bits>
+QTOOL_INLINE I shift_left(I x) {
+  return _mm256_slli_epi32(x, Bits);
+}
+template <int Bits>
+QTOOL_INLINE I shift_right(I x) {
+  return _mm256_srai_epi32(x, Bits);
+}
 
 #include "drivers/common.h"
 
