@@ -176,10 +176,11 @@ class QTensor:
         """
         self._require_bytes("The input of a convolution")
         weights._require_bytes("The weights of a convolution", 0)
-        if bias is not None and (bias := np.asarray(bias)).dtype.kind not in "iu":
-            raise QtoolError("A bias must be integers, in steps of the product of the two scales.")
+        steps = np.asarray(0 if bias is None else bias)
+        if steps.dtype.kind not in "iu" or np.any(steps != steps.astype(np.int32)):
+            raise QtoolError("A bias must be int32, in steps of the product of the two scales.")
         window = Window(weights.shape[2:], tuple(strides), tuple(dilations), tuple(pads))
-        constant = Weights(weights.values, weights.scale, weights.zero_point, bias)
+        constant = Weights(weights.values, weights.scale, weights.zero_point, steps)
         layer = self._kernels.conv(self._quant, constant, ToInt32(), window, groups)
         spatial = window.output_shape(self.shape[2:])
         sums = np.empty((self.shape[0], weights.shape[0], *spatial), np.int32)

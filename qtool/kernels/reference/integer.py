@@ -102,7 +102,7 @@ def convolve(x: Array, weights: Array, window: Window, groups: int) -> Array:
     columns, depth = weights.shape[:2]
     total = np.zeros((len(x), *window.output_shape(x.shape[1:-1]), columns), np.int32)
     for tap, seen in taps(x, window, 0):
-        tap_weights = weights[(..., *tap)]
+        tap_weights = weights[:, :, *tap]
         if depth == 1 and columns == groups:
             total += seen * tap_weights[:, 0]
         else:
