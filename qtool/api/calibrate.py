@@ -1,19 +1,22 @@
 """`qtool.calibrate`: what a model's tensors look like on some data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qtool.api.keywords import gather
-from qtool.calibration.collect import Collector
 from qtool.calibration.file import write_calibration
 from qtool.calibration.record import Calibration
+from qtool.cluster import passes
 from qtool.data.dataset import Dataset
 from qtool.data.options import DataOptions
+from qtool.data.shares import shares_of
 from qtool.data.sources import DataSource, open_dataset
 from qtool.errors import QtoolError
+from qtool.evaluation.options import EvalOptions
 from qtool.files import StrPath, check_output
-from qtool.graph.load import load_model
+from qtool.graph.load import ModelFile, load_model
 from qtool.graph.normalise import normalise
 
 
@@ -23,6 +26,7 @@ def calibrate(
     output: StrPath | None = None,
     *,
     shard: tuple[int, int] | None = None,
+    cluster: str | None = None,
     threads: int | None = None,
     op_libraries: Sequence[StrPath] = (),
     **options: Any,
@@ -38,19 +42,24 @@ def calibrate(
     if output is not None:
         check_output(Path(output), [*file.files, *dataset.files])
     if shard is not None:
-        dataset = _shard_of(dataset, *shard)
+        dataset = _shard_of(dataset, file, *shard)
     libraries = [Path(library) for library in op_libraries]
-    collector = Collector(normalise(file), file.sha256, threads=threads, op_libraries=libraries)
-    calibration = collector.collect(dataset, shard if shard != (1, 1) else None)
+    running = EvalOptions(cluster=cluster, threads=threads, op_libraries=libraries)
+    with passes.open_cluster(running) as workers:
+        calibration = passes.collect(workers, file, normalise(file), dataset, running)
+    if shard not in (None, (1, 1)):
+        calibration.parts = [replace(part, shard=shard) for part in calibration.parts]
     if output is not None:
         write_calibration(calibration, Path(output))
     return calibration
 
 
-def _shard_of(dataset: Dataset, index: int, count: int) -> Dataset:
+def _shard_of(dataset: Dataset, file: ModelFile, index: int, count: int) -> Dataset:
     if not 1 <= index <= count:
         raise QtoolError(f"There is no shard {index}/{count}. Count them from 1/N to N/N.")
-    if count > len(dataset):
-        raise QtoolError(f"{len(dataset)} samples cannot make {count} shards. Use fewer shards.")
-    size = len(dataset)
-    return dataset.subset(range((index - 1) * size // count, index * size // count))
+    shares = shares_of(len(dataset), count, file.inputs)
+    if len(shares) < count:
+        raise QtoolError(
+            f"{len(dataset)} samples cannot make {count} shards. Use at most {len(shares)}."
+        )
+    return dataset.subset(shares[index - 1])

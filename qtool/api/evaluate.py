@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool.api.keywords import gather
+from qtool.cluster import passes
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource, open_dataset
 from qtool.evaluation.compare import compare
@@ -59,12 +60,15 @@ def evaluate_with(
 
     comparison = Comparison(reference, dataset, options, gates)
     ranking = None
-    if layer_options.layers:
-        ranking = LayerAnalysis(normalise(reference), quantized, options).run(
-            dataset, layer_options.layer_samples, data_options.seed
-        )
+    with passes.open_cluster(options) as cluster:
+        if layer_options.layers:
+            sums = passes.layer_sums(cluster, reference, quantized, options)
+            ranking = LayerAnalysis(normalise(reference), quantized, options).run(
+                dataset, layer_options.layer_samples, data_options.seed, sums
+            )
+        tally = passes.tally(cluster, comparison, quantized)
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else None
-    measured = compare(comparison, quantized, source=source)
+    measured = compare(comparison, quantized, source=source, tally=tally)
     report = build_report(
         "eval",
         measured,

@@ -39,7 +39,7 @@ class Collector:
         self._model_sha256 = model_sha256
         self._workers = min(threads or _WORKERS, _WORKERS)
 
-    def collect(self, dataset: Dataset, shard: tuple[int, int] | None = None) -> Calibration:
+    def collect(self, dataset: Dataset) -> Calibration:
         calibration = Calibration(self._model_sha256, normalise.VERSION)
         digest = 0
         with (
@@ -56,7 +56,7 @@ class Collector:
                 list(pool.map(observe, tensors, sites, tensors.values()))
                 del tensors
                 advance(batch.count)
-        calibration.parts = [Part(len(dataset), digest, shard)]
+        calibration.parts = [Part(len(dataset), digest)]
         return calibration
 
 

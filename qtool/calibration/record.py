@@ -50,11 +50,12 @@ class Calibration:
         for part in other.parts:
             self._check_is_new(part, source)
         self.parts = _joined([*self.parts, *other.parts])
-        for name, statistics in other.tensors.items():
-            if name in self.tensors:
-                self.tensors[name].merge(statistics)
-            else:
-                self.tensors[name] = statistics
+        self._add_tensors(other)
+
+    def extend(self, other: "Calibration") -> None:
+        """Take in more samples of the same run. `other` is used up."""
+        self.parts = [_total([*self.parts, *other.parts])]
+        self._add_tensors(other)
 
     def warn_of_missing_shards(self) -> None:
         shards = [part.shard for part in self.parts if part.shard]
@@ -65,15 +66,26 @@ class Calibration:
                 shards[0][1],
             )
 
+    def _add_tensors(self, other: "Calibration") -> None:
+        for name, statistics in other.tensors.items():
+            if name in self.tensors:
+                self.tensors[name].merge(statistics)
+            else:
+                self.tensors[name] = statistics
+
     def _check_is_new(self, part: Part, source: str) -> None:
         for own in self.parts:
+            if bool(own.shard) != bool(part.shard):
+                raise QtoolError(
+                    f"{source} may repeat samples of the files before it: a shard cannot be merged "
+                    "with a whole run or a complete set. Merge each set of shards by itself first."
+                )
             if own.shard and part.shard and own.shard[1] != part.shard[1]:
                 raise QtoolError(
                     f"{source} is one of {part.shard[1]} shards and an earlier file one of "
                     f"{own.shard[1]}, so their samples may overlap. Use one --shard count."
                 )
-            same_samples = not (own.shard and part.shard) and own.digest == part.digest
-            if same_samples or (part.shard and own.shard == part.shard):
+            if own.shard == part.shard and (part.shard or own.digest == part.digest):
                 what = f"shard {part.shard[0]}/{part.shard[1]}" if part.shard else "the samples"
                 raise QtoolError(f"{source} repeats {what} of an earlier file. Leave it out.")
 
@@ -84,7 +96,6 @@ def _total(parts: Sequence[Part]) -> Part:
 
 def _joined(parts: list[Part]) -> list[Part]:
     """A complete set of shards becomes the part that a single run would have made."""
-    shards = [part for part in parts if part.shard]
-    if shards and shards[0].shard and len(shards) == shards[0].shard[1]:
-        parts = [*(part for part in parts if not part.shard), _total(shards)]
+    if parts[0].shard and len(parts) == parts[0].shard[1]:
+        return [_total(parts)]
     return sorted(parts, key=lambda part: (part.shard or (0, 0), part.digest))

@@ -8,7 +8,7 @@ import click
 
 from qtool.cli import console
 from qtool.cli.data_options import data_options
-from qtool.cli.options import PATH, examples, op_library_option, threads_option
+from qtool.cli.options import PATH, cluster_option, examples, op_library_option, threads_option
 from qtool.data.options import DataOptions
 
 
@@ -35,6 +35,7 @@ def _shard(ctx: click.Context, param: click.Parameter, text: str | None) -> tupl
     callback=_shard,
     help="Read only part I of N, from 1/N to N/N. `qtool merge` joins the results.",
 )
+@cluster_option
 @threads_option
 @op_library_option
 @data_options
@@ -43,6 +44,7 @@ def command(
     data: Path,
     output: Path,
     shard: tuple[int, int] | None,
+    cluster: str | None,
     threads: int | None,
     op_libraries: tuple[Path, ...],
     data_options: DataOptions,
@@ -56,7 +58,14 @@ def command(
     fields = dataclasses.fields(data_options)
     options = {field.name: getattr(data_options, field.name) for field in fields if field.init}
     calibration = calibrate(
-        model, data, output, shard=shard, threads=threads, op_libraries=op_libraries, **options
+        model,
+        data,
+        output,
+        shard=shard,
+        cluster=cluster,
+        threads=threads,
+        op_libraries=op_libraries,
+        **options,
     )
     console.out.print(
         f"Wrote {output}: {len(calibration.tensors)} tensors over {calibration.samples} samples.",

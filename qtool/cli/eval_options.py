@@ -54,6 +54,7 @@ eval_options = shared.grouped(
     ),
     shared.backend_option,
     shared.device_option,
+    shared.cluster_option,
     shared.threads_option,
     shared.batch_size_option,
     shared.op_library_option,

@@ -63,6 +63,11 @@ threads_option = click.option(
     metavar="N",
     help="Threads to compute on. Default: the cores this process may use.",
 )
+cluster_option = click.option(
+    "--cluster",
+    metavar="ADDRESS|local",
+    help="Spread the samples over the workers of this Dask scheduler, or over local processes.",
+)
 backend_option = click.option(
     "--backend",
     type=click.Choice(BACKENDS),

@@ -18,7 +18,7 @@ from qtool.evaluation.results import (
     Models,
     Scores,
 )
-from qtool.evaluation.runners import DYNAMIC_OPS, check_pair, open_engine, openvino_runner
+from qtool.evaluation.runners import check_pair, is_dynamic, open_engine, openvino_runner
 from qtool.evaluation.tally import Tally
 from qtool.graph.load import ModelFile
 
@@ -32,19 +32,27 @@ def compare(
     measured_on: MeasuredOn = "held_out",
     source: str | None = None,
     planned: Coverage | None = None,
+    tally: Tally | None = None,
 ) -> Measurements:
-    """`source` names the data. `planned` is used only where another runtime runs the model."""
+    """`source` names the data. `planned` is used only where another runtime runs the model.
+
+    `tally` is given when the samples were run elsewhere.
+    """
     options, gates, dataset = comparison.options, comparison.gates, comparison.dataset
     check_pair(comparison.model, quantized)
     calibrated = sanity.calibrated_ranges(quantized)
     engine = open_engine(quantized, options)
-    dynamic = not DYNAMIC_OPS.isdisjoint(quantized.op_types)
-    with progress.task("Evaluating", len(dataset)) as advance:
-        tally = comparison.tally(engine.run, dynamic=dynamic, advance=advance)
+    dynamic = is_dynamic(quantized)
+    if tally is None:
+        with progress.task("Evaluating", len(dataset)) as advance:
+            tally = comparison.tally(engine.run, dynamic=dynamic, advance=advance)
     scores = tally.scores(gates.level)
 
     feeds = next(dataset.subset([0]).batches(1)).feeds
-    if engine.coverage or not planned:
+    if total := tally.macs["total"]:
+        int8 = tally.macs["int8"]
+        planned = Coverage(int8_mac_fraction=int8 / total, int8_macs=int8, total_macs=total)
+    elif engine.coverage or not planned:
         counter = engine
         if not engine.coverage:
             counter = open_engine(quantized, replace(options, engine="qtool"))

@@ -33,6 +33,7 @@ class EvalOptions:
     engine: str = "qtool"
     backend: str | None = None
     device: str = "cpu"
+    cluster: str | None = None
     threads: int | None = None
     batch_size: int | None = None
     op_libraries: Sequence[Path] = ()

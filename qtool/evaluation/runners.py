@@ -17,7 +17,7 @@ from qtool.signature import Array, Feeds
 
 Runner = Callable[[Feeds], Mapping[str, Any]]
 
-DYNAMIC_OPS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
+_DYNAMIC_OPS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Engine:
     """Takes and returns what the float model does, whatever the file's interface."""
     info: EngineInfo
     coverage: Callable[[], Coverage] | None = None
+
+
+def is_dynamic(file: ModelFile) -> bool:
+    return not _DYNAMIC_OPS.isdisjoint(file.op_types)
 
 
 def float_runner(file: ModelFile, options: EvalOptions) -> Runner:

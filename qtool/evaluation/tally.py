@@ -23,6 +23,8 @@ class Tally:
     def __init__(self, task: Task, outputs: list[Fidelity], inputs: InputRanges) -> None:
         self.task, self.outputs, self.inputs = task, outputs, inputs
         self.samples = 0
+        self.macs: Counter[str] = Counter()
+        """The "int8" and the "total" work, if it was done by an engine in another process."""
         self._effects: Counter[str] = Counter()
         self._listed: list[ChangedSample] = []
 
@@ -45,6 +47,7 @@ class Tally:
             output.merge(theirs)
         for metric, their_metric in zip(self.task.metrics, other.task.metrics, strict=True):
             metric.merge(their_metric)
+        self.macs += other.macs
         self._effects += other._effects
         self._list(other._listed)
 

@@ -1,6 +1,6 @@
 """Ranking layers by what each costs at the model's output."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
@@ -39,7 +39,7 @@ _WHOLE_MODEL = ""
 
 
 class LayerAnalysis:
-    """To spread the work, merge the `tally` of each part of `sample(dataset)`, then `rank`."""
+    """To spread the work, give `run` a function that merges the `tally` of each part."""
 
     def __init__(self, model: ir.Model, quantized: ModelFile, options: EvalOptions) -> None:
         """`model` is the normalised float model."""
@@ -55,7 +55,13 @@ class LayerAnalysis:
     def is_possible(self) -> bool:
         return bool(self._layers and self._ends)
 
-    def run(self, dataset: Dataset, samples: int | None = None, seed: int = 0) -> Ranking:
+    def run(
+        self,
+        dataset: Dataset,
+        samples: int | None = None,
+        seed: int = 0,
+        tally: Callable[[Dataset], LayerSums] | None = None,
+    ) -> Ranking:
         if not self.is_possible:
             why = " ".join(self._gaps()) or "It has no quantized Conv, Gemm, MatMul or table."
             raise QtoolError(
@@ -63,6 +69,8 @@ class LayerAnalysis:
                 "Give the float model that it was made from, or leave --layers out."
             )
         chosen = self.sample(dataset, samples, seed)
+        if tally is not None:
+            return self.rank(tally(chosen))
         with progress.task("Analysing layers", len(chosen)) as advance:
             return self.rank(self.tally(chosen, advance))
 

@@ -1,0 +1,1 @@
+"""Spreading passes over the data across a Dask cluster."""

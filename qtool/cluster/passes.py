@@ -1,0 +1,136 @@
+"""The passes over the data that can be spread. With no cluster, each runs in this process."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar
+
+import onnx_ir as ir
+
+from qtool.calibration.collect import Collector
+from qtool.calibration.record import Calibration
+from qtool.data.dataset import Dataset
+from qtool.errors import QtoolError
+from qtool.evaluation.comparison import Comparison
+from qtool.evaluation.layers.analysis import LayerAnalysis
+from qtool.evaluation.layers.sums import LayerSums
+from qtool.evaluation.options import EvalOptions, Gates
+from qtool.evaluation.runners import is_dynamic, open_engine
+from qtool.evaluation.tally import Tally
+from qtool.graph.load import ModelFile, load_model
+from qtool.graph.normalise import normalise
+
+if TYPE_CHECKING:
+    from qtool.cluster.connection import Cluster
+
+
+class _Mergeable(Protocol):
+    def merge(self, other: Self) -> None: ...
+
+
+_Sum = TypeVar("_Sum", bound=_Mergeable)
+
+
+def open_cluster(options: EvalOptions) -> AbstractContextManager["Cluster | None"]:
+    if options.cluster is None:
+        return nullcontext()
+    if find_spec("distributed") is None:
+        raise QtoolError("--cluster needs Dask: pip install 'qtool[cluster]'")
+    from qtool.cluster.connection import Cluster
+
+    return Cluster(options.cluster, options.threads)
+
+
+def collect(
+    cluster: "Cluster | None",
+    file: ModelFile,
+    model: ir.Model,
+    dataset: Dataset,
+    options: EvalOptions,
+) -> Calibration:
+    """`model` is the file's, normalised."""
+    if cluster is None:
+        return _collector(file, model, options).collect(dataset)
+    start = partial(_start_calibration, dataset, options)
+    shares = cluster.spread("Calibrating", start, [file], dataset)
+    total = next(shares)
+    for share in shares:
+        total.extend(share)
+    return total
+
+
+def tally(cluster: "Cluster | None", comparison: Comparison, quantized: ModelFile) -> Tally | None:
+    """For `compare`, which makes its own when there is no cluster."""
+    if cluster is None:
+        return None
+    # Gates are judged here. Workers only need to know which metrics they name.
+    limits = (*comparison.gates.drops, *comparison.gates.tolerances)
+    gates = Gates(max_drop={limit.metric: 0 for limit in limits if limit.metric})
+    start = partial(_start_evaluation, comparison.dataset, comparison.options, gates)
+    models = [comparison.model, quantized]
+    return _merged(cluster.spread("Evaluating", start, models, comparison.dataset))
+
+
+def layer_sums(
+    cluster: "Cluster | None", reference: ModelFile, quantized: ModelFile, options: EvalOptions
+) -> Callable[[Dataset], LayerSums] | None:
+    """For `LayerAnalysis.run`, which makes its own when there is no cluster."""
+    if cluster is None:
+        return None
+
+    def sums(dataset: Dataset) -> LayerSums:
+        start = partial(_start_analysis, dataset, options)
+        return _merged(cluster.spread("Analysing layers", start, [reference, quantized], dataset))
+
+    return sums
+
+
+def _merged(shares: Iterator[_Sum]) -> _Sum:
+    total = next(shares)
+    for share in shares:
+        total.merge(share)
+    return total
+
+
+def _collector(file: ModelFile, model: ir.Model, options: EvalOptions) -> Collector:
+    return Collector(model, file.sha256, threads=options.threads, op_libraries=options.op_libraries)
+
+
+def _start_calibration(
+    dataset: Dataset, options: EvalOptions, paths: Sequence[Path], threads: int
+) -> Callable[[range], Calibration]:
+    file = load_model(paths[0])
+    collector = _collector(file, normalise(file), replace(options, threads=threads))
+    return lambda share: collector.collect(dataset.subset(share))
+
+
+def _start_evaluation(
+    dataset: Dataset, options: EvalOptions, gates: Gates, paths: Sequence[Path], threads: int
+) -> Callable[[range], Tally]:
+    (reference, quantized), options = map(load_model, paths), replace(options, threads=threads)
+    comparison = Comparison(reference, dataset, options, gates)
+    engine, dynamic = open_engine(quantized, options), is_dynamic(quantized)
+
+    def macs_so_far() -> Counter[str]:
+        work = engine.coverage() if engine.coverage else None
+        return Counter(int8=work.int8_macs or 0, total=work.total_macs or 0) if work else Counter()
+
+    def evaluate(share: range) -> Tally:
+        before = macs_so_far()
+        result = comparison.tally(engine.run, dynamic=dynamic, shard=share)
+        result.macs = macs_so_far() - before
+        return result
+
+    return evaluate
+
+
+def _start_analysis(
+    dataset: Dataset, options: EvalOptions, paths: Sequence[Path], threads: int
+) -> Callable[[range], LayerSums]:
+    reference, quantized = map(load_model, paths)
+    analysis = LayerAnalysis(normalise(reference), quantized, replace(options, threads=threads))
+    return lambda share: analysis.tally(dataset.subset(share))
