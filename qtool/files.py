@@ -4,8 +4,11 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from qtool.errors import QtoolError
@@ -35,7 +38,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        move_into_place(scratch, path)
+        move_together({path: scratch})
     except OSError as error:
         raise _cannot_write(path, error) from error
     finally:
@@ -56,10 +59,28 @@ def scratch_folder(beside: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def move_into_place(finished: Path, path: Path) -> None:
-    with finished.open("r+b") as file:
-        os.fsync(file.fileno())
-    os.replace(finished, path)
+def move_together(moves: Mapping[Path, Path]) -> None:
+    """Rename each finished file to its key, in order, once all of them are safely on disk."""
+    for finished in moves.values():
+        with finished.open("r+b") as file:
+            os.fsync(file.fileno())
+    with _uninterrupted():
+        for path, finished in moves.items():
+            os.replace(finished, path)
+
+
+@contextmanager
+def folder_lock(folder: Path) -> Iterator[None]:
+    """One run at a time, where the system can lock a folder. A killed run holds no lock."""
+    with ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -75,6 +96,23 @@ def sha256_of(paths: Iterable[Path]) -> str:
             while block := file.read(1 << 20):
                 digest.update(block)
     return digest.hexdigest()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C and a polite kill take effect after the block."""
+    arrived: list[int] = []
+    try:
+        with ExitStack() as restore:
+            is_main = threading.current_thread() is threading.main_thread()
+            for number in (signal.SIGINT, signal.SIGTERM) if is_main else ():
+                if (handler := signal.getsignal(number)) is not None:
+                    restore.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, frame: arrived.append(number))
+            yield
+    finally:
+        if arrived:
+            signal.raise_signal(arrived[0])
 
 
 def _scratch_name(path: Path) -> Path:

@@ -16,7 +16,7 @@ from qtool.evaluation.gates import judge_accuracy
 from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.evaluation.results import MAX_SQNR_DB, GateResult, LayerCost
-from qtool.evaluation.runners import DYNAMIC_OPS, open_engine
+from qtool.evaluation.runners import is_dynamic, open_engine
 from qtool.evaluation.samples import draw
 from qtool.graph.load import ModelFile
 from qtool.quantization.budget import Movable, Moves, Search
@@ -195,8 +195,7 @@ class BudgetSearch:
         return Comparison(self.file, dataset, self.options, gates, keep_float_outputs=True)
 
     def _try(self, comparison: Comparison, staged: ModelFile) -> _Trial:
-        dynamic = not DYNAMIC_OPS.isdisjoint(staged.op_types)
-        scores = comparison.score(open_engine(staged, self.options).run, dynamic=dynamic)
+        scores = comparison.score(open_engine(staged, self.options).run, dynamic=is_dynamic(staged))
         sqnrs = (o.sqnr_db for o in scores.outputs.values() if o.sqnr_db is not None)
         return _Trial(judge_accuracy(self._plain_gates, scores), min(sqnrs, default=MAX_SQNR_DB))
 

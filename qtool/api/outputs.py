@@ -1,14 +1,14 @@
 """The files that `quantize` writes. They are made in a scratch folder, and moved once all exist."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import onnx_ir as ir
 
 from qtool.errors import QtoolError
-from qtool.files import check_output, move_into_place, scratch_folder
+from qtool.files import check_output, folder_lock, move_together, scratch_folder
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.save import is_data_file, save_model
 from qtool.report.build import with_quantized_path
@@ -25,7 +25,7 @@ class Outputs:
         stem = model.stem if model.suffix.lower() == ".onnx" else model.name
         self._model, self._rejected = model, model.with_name(f"{stem}.rejected.onnx")
         self._own_reports = [model.with_name(f"{stem}.report.{kind}") for kind in ("json", "html")]
-        self._other_reports, self._inputs = reports, inputs
+        self._other_reports, self._inputs, self._plan = reports, inputs, plan
         check_output(self._rejected, inputs)
         check_report_paths([*self._own_reports, *reports], inputs)
         if any(os.path.abspath(report) == os.path.abspath(model) for report in reports):
@@ -45,26 +45,38 @@ class Outputs:
             del model
             yield load_model(folder / self._model.name)
 
-    def publish(self, staged: ModelFile, report: Report) -> Report:
-        target, folder = self._model if report.passed else self._rejected, staged.path.parent
+    def publish(
+        self, staged: ModelFile, report: Report, write_plan: Callable[[Path], None]
+    ) -> Report:
+        target = self._model if report.passed else self._rejected
         report = with_quantized_path(report, target)
-        for path in self._own_reports:
-            write_report(report, folder / path.name)
-        for path in self._other_reports:
-            write_report(report, path)
-        outdated = self._data_files(target)
-        # A data file is named after its content, so no model is ever beside the wrong one.
-        for data in staged.files[1:]:
-            move_into_place(data, target.with_name(data.name))
-        move_into_place(staged.path, target)
-        for path in self._own_reports:
-            move_into_place(folder / path.name, path)
-        if outdated:
-            in_use = self._data_files(self._model) | self._data_files(self._rejected)
-            for path in outdated - in_use - set(self._inputs):
-                with suppress(OSError):
-                    path.unlink()
+        # A data file is named after its content and goes first, so no model is beside a wrong one.
+        moves = {target.with_name(data.name): data for data in staged.files[1:]}
+        moves[target] = staged.path
+        with ExitStack() as scratch:
+
+            def stand_in(path: Path) -> Path:
+                moves[path] = scratch.enter_context(scratch_folder(path)) / path.name
+                return moves[path]
+
+            for path in (*self._own_reports, *self._other_reports):
+                write_report(report, stand_in(path))
+            if self._plan is not None and report.passed:
+                write_plan(stand_in(self._plan))
+            with folder_lock(target.parent):
+                outdated = self._data_files(target)
+                move_together(moves)
+                self._remove_unused(outdated)
         return report
+
+    def _remove_unused(self, files: set[Path]) -> None:
+        if files:
+            in_use = self._data_files(self._model) | self._data_files(self._rejected)
+            inputs = {path.resolve() for path in self._inputs}
+            for path in files - in_use:
+                with suppress(OSError):
+                    if path.resolve() not in inputs:
+                        path.unlink()
 
     def _data_files(self, model: Path) -> set[Path]:
         """The data files that an earlier run wrote for this model."""

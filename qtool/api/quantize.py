@@ -7,18 +7,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
-import onnx_ir as ir
 
 from qtool.api import budget
 from qtool.api.describe import describe
 from qtool.api.keywords import gather
 from qtool.api.outputs import Outputs
-from qtool.calibration.collect import Collector
 from qtool.calibration.file import read_calibration
 from qtool.calibration.record import Calibration
+from qtool.cluster import passes
 from qtool.data.dataset import Dataset
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource, open_dataset
@@ -44,6 +43,9 @@ from qtool.quantization.selection import Overrides
 from qtool.report.build import build_report, planned_coverage
 from qtool.report.schema import Report
 from qtool.runtime import OrtSession
+
+if TYPE_CHECKING:
+    from qtool.cluster.connection import Cluster
 
 QUICK_CHECK_SAMPLES = 32
 LOCAL_SQNR_MAX_BYTES = 1 << 30
@@ -103,7 +105,12 @@ def quantize(
 
 
 def quantize_with(request: Request) -> Report:
-    job, gates = _Job(request), request.gates
+    with passes.open_cluster(request.eval_options) as cluster:
+        return _quantize(request, _Job(request, cluster))
+
+
+def _quantize(request: Request, job: "_Job") -> Report:
+    gates = request.gates
     may_search = request.plan_options.search and job.saved is None and budget.is_budget(gates)
     with job.built(job.saved.overrides if job.saved else {}) as (plan, staged):
         if not may_search:
@@ -125,7 +132,8 @@ def quantize_with(request: Request) -> Report:
 class _Job:
     """Checks all that it can, then calibrates. Any number of models can be built from that."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, cluster: "Cluster | None") -> None:
+        self._cluster = cluster
         replayed, kept = request.plan_options.plan, request.plan_options.save_plan
         self.saved = None if replayed is None else read_plan(Path(replayed))
         if self.saved:
@@ -143,7 +151,12 @@ class _Job:
         self.outputs = Outputs(request.output, request.reports, inputs, self._plan_path)
         if self._judged_on and request.gates.needing_data:  # refuses a gate that cannot be computed
             Comparison(self.file, self._judged_on, request.eval_options, request.gates)
-        self.context.calibration = _calibration(request, self.file, self.context.model, self.data)
+        if request.calibration is not None:
+            self.context.calibration = _given_calibration(request.calibration, self.file)
+        elif self.data is not None:
+            self.context.calibration = passes.collect(
+                cluster, self.file, self.context.model, self.data, request.eval_options
+            )
 
     @contextmanager
     def built(self, overrides: Overrides) -> Iterator[tuple[Plan, ModelFile]]:
@@ -162,15 +175,18 @@ class _Job:
         if dataset is None:
             measured = unmeasured(self.file, staged, request.eval_options, planned)
         else:
+            cluster = self._cluster
             if self.held_out is None and not request.gates.needing_data:
-                dataset = spread(dataset, QUICK_CHECK_SAMPLES)
+                dataset, cluster = spread(dataset, QUICK_CHECK_SAMPLES), None
             source = request.eval_data if self.held_out else request.data
+            comparison = Comparison(self.file, dataset, request.eval_options, request.gates)
             measured = compare(
-                Comparison(self.file, dataset, request.eval_options, request.gates),
+                comparison,
                 staged,
                 measured_on="held_out" if self._is_unseen else "calibration",
                 source=os.fspath(source) if isinstance(source, str | os.PathLike) else None,
                 planned=planned,
+                tally=passes.tally(cluster, comparison, staged),
             )
         return build_report(
             "quantize",
@@ -195,10 +211,10 @@ class _Job:
         return search.run(default, report, self._judged_on, self.data if self._is_unseen else None)
 
     def publish(self, plan: Plan, staged: ModelFile, report: Report) -> Report:
-        report = self.outputs.publish(staged, report)
-        if self._plan_path is not None and report.passed:
-            write_plan(self._plan_path, self.request.options, plan)
-        elif self._plan_path is not None:
+        report = self.outputs.publish(
+            staged, report, lambda path: write_plan(path, self.request.options, plan)
+        )
+        if self._plan_path is not None and not report.passed:
             _log.warning("%s was not written, since a gate failed.", self._plan_path)
         return report
 
@@ -261,17 +277,7 @@ def _inputs(request: Request, file: ModelFile, *datasets: Dataset | None) -> lis
     ]
 
 
-def _calibration(
-    request: Request, file: ModelFile, model: ir.Model, data: Dataset | None
-) -> Calibration | None:
-    given, options = request.calibration, request.eval_options
-    if given is None:
-        if data is None:
-            return None
-        libraries = options.op_libraries
-        return Collector(
-            model, file.sha256, threads=options.threads, op_libraries=libraries
-        ).collect(data)
+def _given_calibration(given: StrPath | Calibration, file: ModelFile) -> Calibration:
     name = "The calibration" if isinstance(given, Calibration) else os.fspath(given)
     calibration = given if isinstance(given, Calibration) else read_calibration(Path(given))
     if calibration.model_sha256 != file.sha256:

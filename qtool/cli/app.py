@@ -1,7 +1,9 @@
 """The `qtool` group: it finds the commands and turns failures into exit statuses."""
 
 import os
+import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,7 +48,7 @@ class _Commands(click.Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _exit_statuses(), console.attached():
+        with _exit_statuses(), _termination_as_interrupt(), console.attached():
             return super().invoke(ctx)
 
 
@@ -94,6 +96,20 @@ def _exit_statuses() -> Iterator[None]:
             f"Internal error: {type(error).__name__}: {brief(error)}\n"
             "This is a bug in qtool. Run again with QTOOL_DEBUG=1 and report the traceback.",
         )
+
+
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """A cancelled CI job gets SIGTERM, which would leave scratch files behind."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _stop(status: int, message: str) -> None:

@@ -89,7 +89,9 @@ class Cluster(ExitStack):
         cpus = available_cpus()
         workers = min(max(cpus // (self._threads or 1), 1), _MAX_LOCAL_WORKERS)
         self._threads = self._threads or cpus // workers
-        return self.enter_context(local_cluster(workers))
+        cluster = local_cluster(workers)
+        self.callback(cluster.close)
+        return cluster
 
     def _job(self, start: Start[Any], models: Sequence[ModelFile], dataset: Dataset) -> Job:
         pickled = io.BytesIO()
@@ -181,7 +183,7 @@ def local_cluster(workers: int) -> LocalCluster:
     Unless it is told the host, and the protocol in this form, Dask looks for the machine's
     address by opening a socket towards a public one.
     """
-    pages = {f"distributed.{node}.http.routes": [] for node in ("scheduler", "worker")}
+    pages = {f"distributed.{node}.http.routes": () for node in ("scheduler", "worker")}
     with dask.config.set(pages):
         return LocalCluster(
             n_workers=workers,
