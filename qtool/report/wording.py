@@ -30,7 +30,9 @@ def verdict(report: Report) -> Verdict:
     if failed:
         count = f"{len(failed)} of {len(gates)} gates failed. " if len(gates) > 1 else ""
         return Verdict("FAILED", "bad", count + " ".join(map(gate_sentence, failed)))
-    held = "The gate holds" if len(gates) == 1 else f"All {len(gates)} gates hold"
+    held = {1: "The gate holds", 2: "Both gates hold"}.get(
+        len(gates), f"All {len(gates)} gates hold"
+    )
     if report.collapsed:
         start = f"{held}, yet" if gates else "No gate was set, but"
         return Verdict(
