@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qtool.evaluation.samples import Sample
 from qtool.graph.load import spec_of
-from qtool.graph.query import attribute, is_op
+from qtool.graph.query import attribute, is_constant, is_op
 from qtool.signature import Array
 
 _CHANNELS_LAST = ("MatMul", "LayerNormalization", "RMSNormalization", "GRU", "LSTM", "RNN")
@@ -104,6 +104,8 @@ def _traced_axis(value: ir.Value, rank: int, depth: int = 12) -> int | None:
     node = value.producer()
     if node is None or not depth:
         return None
+    if is_op(node, "MatMul") and is_constant(node.inputs[0]):
+        return rank - 2
     if is_op(node, *_CHANNELS_LAST):
         return rank - 1
     if is_op(node, *_CHANNELS_FIRST):

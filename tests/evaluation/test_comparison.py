@@ -1,11 +1,14 @@
 import pickle
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
+from qtool.data.options import DataOptions
 from qtool.data.sources import open_dataset
 from qtool.evaluation.comparison import Comparison
+from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.samples import spread
 from qtool.graph.load import load_model
 from tests.evaluation import kit
@@ -110,6 +113,34 @@ def test_a_model_that_does_not_batch_runs_one_sample_at_a_time(tmp_path, shape):
     comparison = Comparison(model, open_dataset({"x": x}, model.inputs))
     assert comparison.batch_size(dynamic=False) == 1
     assert comparison.tally(comparison.run_float).samples == 5
+
+
+def test_the_repeats_that_fill_a_fixed_batch_are_not_counted(tmp_path):
+    echo = kit.with_flips(tmp_path, 10, broke=1)
+    open_batch = echo.scores()
+    model = onnx.load(echo.float_path)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = 4
+    onnx.save(model, echo.float_path)
+    assert echo.scores() == open_batch
+
+
+def test_a_whole_call_beside_a_cache_is_one_sample(tmp_path):
+    logits = np.random.default_rng(0).standard_normal((2, 3, 50)).astype(np.float32)
+    feeds = kit.text_feeds([7, 6], 7)
+    feeds["input_ids"] = feeds["input_ids"][:, 4:]
+    after = 1.1 * logits
+    after[1, 2] = 1000
+    echo = Echo(tmp_path, logits, after, feeds=feeds)
+    (tmp_path / "calls").mkdir()
+    for index in range(3):
+        np.savez(tmp_path / "calls" / f"{index}.npz", **echo.data)
+    model = load_model(echo.float_path)
+    dataset = open_dataset(tmp_path / "calls", model.inputs, DataOptions(feeds=True))
+    tally = Comparison(model, dataset, EvalOptions(metric="perplexity")).tally(echo.run)
+    scores = tally.scores(0.95)
+    assert (tally.samples, scores.outputs["out"].sqnr_db) == pytest.approx((3, 20), abs=1e-3)
+    assert 1 < scores.metrics["perplexity"].quantized < 1000
 
 
 def test_changed_samples_are_counted_and_the_broken_come_first(tmp_path):

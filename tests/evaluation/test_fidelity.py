@@ -101,6 +101,14 @@ def test_one_number_has_agreement_only_if_it_takes_both_signs(tmp_path):
     assert Echo(tmp_path, prices, 9 * prices).scores().outputs["out"].agreement is None
 
 
+def test_a_weight_on_the_left_makes_the_rows_channels(tmp_path):
+    x, weights = np.ones((2, 3, 5), np.float32), {"w": np.ones((3, 3), np.float32)}
+    nodes = [helper.make_node("MatMul", ["w", "x"], ["y"])]
+    model = load_model(save_model(tmp_path / "m.onnx", nodes, {"x": x}, {"y": x}, weights))
+    comparison = Comparison(model, open_dataset({"x": x}, model.inputs))
+    assert comparison.score(comparison.run_float).outputs["y"].channel_axis == 1
+
+
 def test_the_channel_axis_follows_the_graph(tmp_path):
     x = RNG.standard_normal((4, 2, 5, 6)).astype(np.float32)
     nodes = [
