@@ -10,7 +10,8 @@ from qtool.errors import QtoolError
 from qtool.evaluation.fidelity import Fidelity
 from qtool.evaluation.gates import check_gates
 from qtool.evaluation.layout import layout_of
-from qtool.evaluation.metrics.tasks import Evidence, choose_task
+from qtool.evaluation.metrics.reading import Evidence
+from qtool.evaluation.metrics.tasks import choose_task
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.evaluation.results import Scores
 from qtool.evaluation.runners import Runner, float_runner

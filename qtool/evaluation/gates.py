@@ -8,7 +8,8 @@ from typing import Literal
 from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError, suggestion
 from qtool.evaluation.baseline import check_same_data, load_baseline
-from qtool.evaluation.metrics.tasks import Task, canonical
+from qtool.evaluation.metrics.names import canonical
+from qtool.evaluation.metrics.tasks import Task
 from qtool.evaluation.options import DropLimit, Gates
 from qtool.evaluation.results import GateResult, Interval, Measurements, MetricResult, Scores
 from qtool.evaluation.samples import Outputs

@@ -39,18 +39,13 @@ def token_ids(feeds: Feeds) -> Array | None:
 
 
 def token_mask(batch: Batch) -> Array | None:
-    if batch.token_mask is not None:
-        return batch.token_mask
-    ids = token_ids(batch.feeds)
+    ids, mask = token_ids(batch.feeds), batch.token_mask
     if ids is None:
-        return None
-    for name, feed in batch.feeds.items():
-        if "mask" in name and feed.ndim == 2 and feed.shape[1] >= ids.shape[1]:
-            # Beside a KV cache, the mask also covers the past tokens.
-            mask = feed[:, feed.shape[1] - ids.shape[1] :]
-            if np.isin(mask, (0, 1)).all():
-                return mask.astype(bool)
-    return np.ones(ids.shape, bool)
+        return mask
+    if mask is None:
+        return np.ones(ids.shape, bool)
+    # Beside a KV cache, the mask also covers the past tokens.
+    return mask[:, max(mask.shape[1] - ids.shape[1], 0) :]
 
 
 def rows_fed(batch: Batch) -> int:

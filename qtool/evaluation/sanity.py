@@ -16,7 +16,7 @@ COLLAPSE_SQNR_DB = 5.0
 COLLAPSE_SHARE = 0.25
 """Of a metric's float value."""
 
-_PREPROCESSING = "The preprocessing is probably wrong: check the scaling, mean and std"
+_PREPROCESSING = "The preprocessing is probably wrong"
 
 
 class InputRanges:
@@ -67,7 +67,8 @@ def range_warnings(seen: InputRanges, calibrated: dict[str, Range], samples: int
             warnings.append(
                 f"The input {name!r} runs from {low:.4g} to {high:.4g}, "
                 f"{'far outside' if outside else 'a sliver of'} its calibrated range of "
-                f"{start:.4g} to {end:.4g}. {_PREPROCESSING} of both data sets."
+                f"{start:.4g} to {end:.4g}. {_PREPROCESSING}: check the scaling, mean and std "
+                "of both data sets."
             )
     return warnings
 
@@ -81,7 +82,7 @@ def chance_warnings(scores: Scores, samples: int) -> list[str]:
     return [
         f"The float model is near chance: {name} is {metric.float * metric.scale:.4g}{unit}, and "
         f"guessing gives {metric.chance * metric.scale:.4g}{unit}, so its drop says little. "
-        f"{_PREPROCESSING} or the tokenizer, and the order of the classes."
+        f"{_PREPROCESSING}: check the image options or the tokenizer, and the order of the classes."
     ]
 
 

@@ -22,12 +22,13 @@ class Summary:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         report, models = self._report, self._report.models
+        narrow = options.max_width < 100
         yield _line(f"{models.float.path} -> {models.quantized.path}", "bold")
         yield _line(wording.basis(report), "dim")
         for table in (
             tables.metrics(report),
             tables.outputs(report).first(8),
-            tables.layer_costs(report).without("Operator").first(15),
+            tables.layer_costs(report).without("Operator", *["Accumulated"] * narrow).first(15),
             tables.left_in_float(report, names=1).without("Operator").first(5),
             tables.moved_layers(report).first(10),
             tables.interface(report),
