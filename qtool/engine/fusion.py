@@ -10,6 +10,8 @@ from qtool.engine.steps import Lowered, Step
 from qtool.engine.view import Value, View
 from qtool.kernels import Quantize, Residual, ToCodes, ToFloat
 
+_WRITE_ROWS = ("add", "dequantize", "elementwise", "layer", "lookup", "multiply", "quantize")
+
 Rule = Callable[[Step, Step, str], bool]
 """Given a step, a later one and which of its inputs the first makes, tries to extend the first."""
 
@@ -37,7 +39,25 @@ def fuse(lowered: Lowered) -> None:
             order[step] = None
             if step.kernel in _RULES or step.kernel == "layer_norm":
                 makers[step.out.buffer] = step
-    lowered.steps = list(order)
+    lowered.steps = _without_copies(lowered, list(order), readers)
+
+
+def _without_copies(lowered: Lowered, steps: list[Step], readers: Counter[int]) -> list[Step]:
+    """A kernel whose result is only copied, into a Concat for instance, writes there itself."""
+    makers: dict[int, Step] = {}
+    kept = []
+    for step in steps:
+        x = step.inputs["x"] if step.kernel == "copy" else None
+        if isinstance(x, View) and x.buffer in makers and readers[x.buffer] == 1:
+            maker, same = makers[x.buffer], (x.shape, x.dtype) == (step.out.shape, step.out.dtype)
+            target = step.out.reshaped(maker.out.shape) if same and lowered.covers(x) else None
+            if target and target.has_even_rows:
+                maker.outputs["out"] = target
+                continue
+        kept.append(step)
+        if step.kernel in _WRITE_ROWS and lowered.covers(step.out):
+            makers[step.out.buffer] = step
+    return kept
 
 
 def _returned(lowered: Lowered) -> list[int]:

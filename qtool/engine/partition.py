@@ -63,5 +63,7 @@ def _may_be_exotic(node: Node, reads_exotic: bool) -> bool:
     """Sequences, strings and types that NumPy lacks stay in islands."""
     if node.op in _PLAIN_RESULTS:
         return False
+    if "results" in node.attrs:
+        return not all(s.dtype is not None and is_plain(s.dtype) for s in node.attrs["results"])
     control = node.op_type in ("If", "Loop", "Scan")
     return reads_exotic or control or any(word in node.op for word in _EXOTIC_WORDS)

@@ -69,7 +69,11 @@ class Region:
         self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], context: Context
     ) -> None:
         self._context, self._opset, self._outputs = context, graph.opset, outputs
-        self._nodes = [Node(n.op, n.inputs, n.outputs, n.attrs, n.name) for n in nodes]
+        used = {*outputs, *(name for node in nodes for name in node.inputs)}
+        self._nodes = [
+            Node(n.op, n.inputs, [o if o in used else "" for o in n.outputs], n.attrs, n.name)
+            for n in nodes
+        ]
         made = {name for node in nodes for name in node.outputs}
         reads = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
         self._constants = {name: graph.array(name) for name in reads if name in graph.constants}

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from qtool.engine.coverage import KnownWork
 from qtool.engine.ops import elementwise
-from qtool.engine.view import Shape, Value, View, dense_strides, inverse
+from qtool.engine.view import Shape, Value, View, dense_strides, inverse, joint_shape
 from qtool.kernels import Backend
 
 
@@ -94,7 +94,10 @@ class Builder:
         return written["out"]
 
     def copy(self, x: Value, out: View) -> View:
-        return self.step("copy", {"x": x}, out)
+        order = memory_order(x) if x.shape == out.shape else None
+        source, target = (x.transpose(order), out.transpose(order)) if order else (x, out)
+        self.step("copy", {"x": source}, target)
+        return out
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         if not isinstance(x, View):
@@ -111,7 +114,7 @@ class Builder:
 
     def aligned(self, *operands: Value) -> tuple[list[Value], Shape, Shape]:
         """Operands permuted into the largest one's memory order; their joint shape; that order."""
-        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        shape = joint_shape(*[x.shape for x in operands])
         ranked = [self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape) for x in operands]
         # Of equals the newest decides, since its maker may take this step into its epilogue.
         views = [x for x in ranked if isinstance(x, View)]
@@ -123,7 +126,7 @@ class Builder:
         attrs = attrs or {}
         if not any(isinstance(x, View) for x in operands):
             return elementwise.evaluate(op, attrs, *operands)
-        dtype = elementwise.evaluate(op, attrs, *(np.ones((), x.dtype) for x in operands)).dtype
+        dtype = elementwise.result_type(op, *[x.dtype for x in operands])
         permuted, shape, order = self.aligned(*operands)
         inputs = {str(index): x for index, x in enumerate(permuted)}
         out = self.step("elementwise", inputs, self.new(shape, dtype), op=op, attrs=attrs)

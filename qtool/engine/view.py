@@ -1,5 +1,6 @@
 """Tensors of a lowered program: strided windows on numbered buffers, as plain data."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,12 +31,20 @@ class View(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
+        if self.strides == dense_strides(self.shape):
+            return True
         expected = 1
         for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
             if size != 1 and stride != expected:
                 return 0 in self.shape
             expected *= size
         return True
+
+    @property
+    def has_even_rows(self) -> bool:
+        """Whether kernels can use it as it is: dense rows, evenly spaced."""
+        rows = self.reshaped((math.prod(self.shape[:-1]), math.prod(self.shape[-1:])))
+        return rows is not None and rows.strides[1] == 1
 
     @property
     def memory_order(self) -> Shape:
@@ -45,13 +54,18 @@ class View(NamedTuple):
         return tuple(sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis])))
 
     def transpose(self, order: Sequence[int]) -> "View":
-        if sorted(order) != list(range(self.ndim)):
+        unmoved = list(range(len(self.shape)))
+        if list(order) == unmoved:
+            return self
+        if sorted(order) != unmoved:
             raise ValueError(f"{list(order)} does not permute the axes of {list(self.shape)}")
         shape = tuple([self.shape[axis] for axis in order])
         return self._with(shape, tuple([self.strides[axis] for axis in order]))
 
     def reshaped(self, shape: Shape) -> "View | None":
         """None when the new shape needs a copy."""
+        if shape == self.shape:
+            return self
         if math.prod(shape) != self.size or min(shape, default=0) < 0:
             raise ValueError(f"cannot reshape {list(self.shape)} to {list(shape)}")
         if self.is_contiguous:
@@ -91,10 +105,8 @@ class View(NamedTuple):
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)
         item = self.dtype.itemsize
-        strides = dense_strides(self.shape) if self.is_contiguous else self.strides
-        return np.ndarray(
-            self.shape, self.dtype, memory, self.offset * item, [item * s for s in strides]
-        )
+        strides = None if self.is_contiguous else [item * stride for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, memory, self.offset * item, strides)
 
     def _with(self, shape: Shape, strides: Shape) -> "View":
         return View(self.buffer, self.dtype, shape, strides, self.offset)
@@ -104,6 +116,7 @@ Value = Array | View
 """A tensor while a program is lowered: an array is known then, and a view only when it runs."""
 
 
+@functools.lru_cache(maxsize=1024)
 def dense_strides(shape: Shape) -> Shape:
     strides, stride = [], 1
     for size in reversed(shape):
@@ -112,8 +125,14 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
-def inverse(order: Sequence[int]) -> Shape:
+@functools.lru_cache(maxsize=1024)
+def inverse(order: Shape) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+@functools.lru_cache(maxsize=1024)
+def joint_shape(*shapes: Shape) -> Shape:
+    return np.broadcast_shapes(*shapes)
 
 
 def channels_last(rank: int) -> Shape:

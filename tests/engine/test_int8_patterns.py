@@ -72,6 +72,25 @@ def test_float_bias_and_float_result():
     assert compare(model, {"x": floats(2, 8, 7, 6)}, steps=2).coverage().int8_mac_fraction == 1
 
 
+def test_depthwise_convolution_with_a_scale_for_each_input_channel():
+    model = parse(
+        """(float[n,8,7,6] x) => (float[] y) {
+            k = Relu (x)  q = QuantizeLinear (k, xs, xz)  xf = DequantizeLinear (q, xs, xz)
+            wf = DequantizeLinear <axis = 0> (w, ws, wz)
+            y = Conv <group = 8, pads = [1, 1, 1, 1]> (xf, wf, fb) }""",
+        xs=scales(8)[::-1] * 4,
+        xz=np.zeros(8, np.uint8),
+        w=weights(8, 1, 3, 3),
+        **PARAMETERS,
+    )
+    assert compare(model, {"x": floats(2, 8, 7, 6)}, steps=2).coverage().int8_mac_fraction == 1
+
+
+def test_convolutions_write_straight_into_a_concatenation():
+    body = f"""{WEIGHTS}  c = Conv (xf, wf, b)  k = Conv (xf, wf)  r = Concat <axis = 1> (c, k)"""
+    compare(between_codes(body, w=weights(8, 8, 3, 3)), IMAGE, steps=2, atol=1)
+
+
 def test_bias_in_other_steps_is_not_added_to_the_accumulator():
     model = between_codes(f"{WEIGHTS}  r = Conv (xf, wf, b)", w=weights(8, 8, 1, 1), bs=scales(8))
     compare(model, IMAGE, steps=1, atol=1)

@@ -46,7 +46,7 @@ def dequantized(codes: Array, quant: Quant) -> Array:
 
 def _with_axis_last(node: Node, x: Value, quant: Quant) -> Shape:
     axis = axis_in(x.ndim, node.attrs.get("axis", 1))
-    if np.size(quant.scale) != x.shape[axis]:
+    if np.size(quant.scale) not in (1, x.shape[axis]):
         raise ValueError(f"it has {np.size(quant.scale)} scales for {x.shape[axis]} channels")
     return (*(a for a in memory_order(x) if a != axis), axis)
 
@@ -63,8 +63,7 @@ def _source(
         for_convolution = node.attrs.get("channels_last") and x.ndim > 2
         order = channels_last(x.ndim) if for_convolution else memory_order(x)
     if all(_lies_along(v, x, order[-1]) for v in vectors.values() if x.ndim) and x.ndim:
-        width = x.shape[order[-1]]
-        spread = {name: np.broadcast_to(v.ravel(), width) for name, v in vectors.items()}
+        spread = {name: v.ravel() for name, v in vectors.items()}
         return x.transpose(order), order, spread
     for name, vector in vectors.items():
         x = b.map("Add" if name == "shift" else "Mul", x, vector)
@@ -94,8 +93,11 @@ def _dynamic_quantize(b: Builder, node: Node, x: Value) -> list[Value]:
     x, order, vectors = _source(b, node, x)
     out, params = b.new(x.shape, np.uint8), b.new((2,), np.float32)
     b.step("dynamic_quantize", {"x": x}, {"out": out, "params": params}, **vectors)
+    codes = out.transpose(inverse(order))
+    if not any(node.outputs[1:3]):
+        return [codes, params, params, params]
     scale, zero = (b.reshape(params.sliced(0, slice(i, i + 1)), ()) for i in (0, 1))
-    return [out.transpose(inverse(order)), scale, b.cast(zero, np.uint8), params]
+    return [codes, scale, b.cast(zero, np.uint8), params]
 
 
 @lowers("qtool:Dequantize", known=[1, 2])

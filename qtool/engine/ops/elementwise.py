@@ -130,6 +130,12 @@ def ufunc_for(op: str, dtype: np.dtype[Any], operands: int) -> np.ufunc | None:
     return binary[op] if op in binary and operands == 2 else UFUNCS.get(op)
 
 
+@functools.cache
+def result_type(op: str, *dtypes: np.dtype[Any]) -> np.dtype[Any]:
+    """For any operator but Cast."""
+    return evaluate(op, {}, *(np.ones((), dtype) for dtype in dtypes)).dtype
+
+
 def evaluate(op: str, attrs: Attributes, *operands: Any) -> Array:
     if op in UFUNCS:
         return np.asarray(UFUNCS[op](*operands))

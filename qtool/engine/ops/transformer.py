@@ -10,7 +10,7 @@ from qtool.engine.graph import Node
 from qtool.engine.ops.registry import axis_in, lowers
 from qtool.engine.ops.views import broadcast, swap_last_axes
 from qtool.engine.steps import Builder, memory_order
-from qtool.engine.view import Value, inverse
+from qtool.engine.view import Value, inverse, joint_shape
 from qtool.kernels import LayerNorm
 
 
@@ -64,7 +64,7 @@ def _attend(
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(f"cannot attend with {list(q.shape)}, {list(k.shape)}, {list(v.shape)}")
     given = [x for x in (q, k, v, mask) if x is not None]
-    stack = np.broadcast_shapes(*(x.shape[:-2] for x in given))
+    stack = joint_shape(*(x.shape[:-2] for x in given))
     batch, heads = prod(stack[:-1]), prod(stack[-1:])
     (queries, depth), (keys, width) = q.shape[-2:], v.shape[-2:]
 
@@ -74,7 +74,7 @@ def _attend(
 
     inputs = {name: as_heads(x, *x.shape[-2:]) for name, x in zip("qkv", (q, k, v), strict=True)}
     if mask is not None:
-        np.broadcast_shapes(mask.shape, (*stack, queries, keys))
+        joint_shape(mask.shape, (*stack, queries, keys))
         inputs["mask"] = as_heads(mask, queries, keys)
     pairs = batch * heads * queries * keys
     for name, size in zip(node.attrs["names"], (depth, width), strict=True):

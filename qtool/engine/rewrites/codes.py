@@ -53,6 +53,9 @@ def sink_dequantize(graph: Graph) -> None:
 
 def raise_quantize(graph: Graph) -> None:
     """Move each Quantize up: over reshapes and joins, and over clips, which narrow its codes."""
+    for node in graph.having(QUANTIZE):
+        if not fixed_quant(node) and (clip := graph.producer(node.inputs[0], "Clip", "Relu")):
+            _drop_redundant_clip(graph, node, clip)
     pending = [node for node in graph.having(QUANTIZE) if fixed_quant(node)]
     while pending:
         node = pending.pop()
@@ -76,16 +79,30 @@ def raise_quantize(graph: Graph) -> None:
     graph.tidy()
 
 
-def _absorb_clip(graph: Graph, node: Node, clip: Node) -> bool:
+def _bounds(graph: Graph, clip: Node) -> Array | None:
     bounds: list[float | None] = [0.0, np.inf]
     if clip.op == "Clip":
         for side, (name, default) in enumerate((("min", -np.inf), ("max", np.inf))):
             given = clip.input(side + 1)
             bounds[side] = graph.scalar(given) if given else clip.attrs.get(name, default)
-    if None in bounds:
+    return None if None in bounds else np.array(bounds)
+
+
+def _drop_redundant_clip(graph: Graph, node: Node, clip: Node) -> None:
+    """For scales per channel, where the range of every channel already enforces the clip."""
+    scale, zero = map(graph.constant, node.inputs[1:])
+    if scale is None or zero is None or (bounds := _bounds(graph, clip)) is None:
+        return
+    quant = quant_from(scale, zero, zero.dtype)
+    if (quant.limits == quantized(bounds[:, None], quant).T).all():
+        graph.define(replace(node, inputs=[clip.inputs[0], *node.inputs[1:]]))
+
+
+def _absorb_clip(graph: Graph, node: Node, clip: Node) -> bool:
+    if (bounds := _bounds(graph, clip)) is None:
         return False
     quant = node.attrs["quant"]
-    low, high = quantized(np.array(bounds), quant).tolist()
+    low, high = quantized(bounds, quant).tolist()
     node.attrs = {**node.attrs, "quant": replace(quant, low=low, high=high)}
     node.inputs = [clip.inputs[0], *node.inputs[1:]]
     graph.define(node)
@@ -98,7 +115,8 @@ def tabulate(graph: Graph) -> None:
     for node in list(graph.nodes):
         quant, x = fixed_quant(node), node.input(0)
         if node.op == DEQUANTIZE and quant:
-            source, codes = tables.get(x) or (x, _ALL_BYTES.view(quant.dtype))
+            chained = x in tables and not _is_needed_itself(graph, x)
+            source, codes = tables[x] if chained else (x, _ALL_BYTES.view(quant.dtype))
             tables[node.output] = source, dequantized(codes, quant)
         elif node.op == QUANTIZE and quant and x in tables:
             source, table = tables[x][0], quantized(tables[x][1], quant)
@@ -111,6 +129,11 @@ def tabulate(graph: Graph) -> None:
         elif node.op in elementwise.ELEMENTWISE and (found := evaluated(graph, node, tables)):
             tables[node.output] = found
     graph.tidy()
+
+
+def _is_needed_itself(graph: Graph, codes: str) -> bool:
+    """Then later tables start from it, so that its own can join the layer before."""
+    return any(reader.op not in (DEQUANTIZE, "Shape") for reader in graph.readers(codes))
 
 
 def _is_identity(graph: Graph, source: str, table: Array) -> bool:

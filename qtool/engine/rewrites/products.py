@@ -73,6 +73,8 @@ def _from_conv(graph: Graph, node: Node) -> None:
     shape = (graph.shape(weights.inputs[0]) if weights else None) or ()
     x = _factor(graph, node.inputs[0], tuple(range(len(shape))))
     w = _factor(graph, node.inputs[1], tuple(range(1, len(shape))))
+    if w and not x and shape[1:2] == (1,):
+        x, w = _with_channel_scales(graph, node, w, shape)
     if not (x and w and 3 <= len(shape) <= 5) or graph.producer(w[1]):
         return
     operands, bias = Operands(*x, *w), node.input(2)
@@ -84,6 +86,23 @@ def _from_conv(graph: Graph, node: Node) -> None:
     column = graph.add_constant(np.array([-1] + [1] * (len(shape) - 2), np.int64))
     real = product(graph, "qtool:Conv", node, operands, result=result)
     graph.emit("Add", real, graph.emit("Reshape", bias, column), to=node.output, name=node.name)
+
+
+def _with_channel_scales(
+    graph: Graph, node: Node, w: list[str], shape: tuple[int, ...]
+) -> tuple[list[str], list[str]]:
+    """A depthwise filter reads one channel, so that channel's scale can join the filter's own."""
+    source, groups = graph.producer(node.inputs[0], DEQUANTIZE), node.attrs.get("group", 1)
+    if source is None or source.attrs.get("axis") not in (1, 1 - len(shape)):
+        return [], w
+    scale, zero, own = map(graph.constant, (*source.inputs[1:], w[1]))
+    if scale is None or zero is None or own is None or scale.shape != (groups,):
+        return [], w
+    if zero.dtype not in BYTES or (zero != zero[0]).any():
+        return [], w
+    joint = np.repeat(scale, shape[0] // groups) * own.ravel()
+    x = [source.inputs[0], *map(graph.add_constant, (np.ones(1, scale.dtype), zero[:1]))]
+    return x, [w[0], graph.add_constant(joint), w[2]]
 
 
 def _from_matmul(graph: Graph, node: Node) -> None:
