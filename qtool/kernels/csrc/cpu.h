@@ -4,7 +4,10 @@
 namespace qtool {
 
 struct CpuFeatures {
-  bool avx2;  // with FMA
+  bool avx2;    // with FMA
+  bool avx512;  // F, CD, BW, DQ and VL
+  bool avxvnni, avx512vnni;
+  bool neon, dotprod, i8mm;
 };
 
 CpuFeatures detect_cpu();

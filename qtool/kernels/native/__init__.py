@@ -29,6 +29,15 @@ def isa_support() -> dict[str, bool]:
     return _native.paths()
 
 
+def cpu_features() -> list[str] | None:
+    """The instruction sets that this CPU and system have, whether or not they were compiled."""
+    if native_problem():
+        return None
+    from qtool.kernels import _native
+
+    return [name for name, present in _native.cpu_features().items() if present]
+
+
 @functools.cache
 def native_backend(isa: str, threads: int) -> Backend:
     """Cached, so that sessions share threads instead of fighting over the cores."""

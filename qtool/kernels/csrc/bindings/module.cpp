@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include "cpu.h"
 #include "dispatch.h"
 #include "pool.h"
 #include "read_jobs.h"
@@ -129,6 +130,15 @@ Op chain(const nb::list& ops) {
   return all;
 }
 
+nb::dict cpu_features() {
+  const CpuFeatures cpu = detect_cpu();
+  nb::dict has;
+  has["avx2"] = cpu.avx2, has["avx512"] = cpu.avx512;
+  has["avxvnni"] = cpu.avxvnni, has["avx512vnni"] = cpu.avx512vnni;
+  has["neon"] = cpu.neon, has["dotprod"] = cpu.dotprod, has["i8mm"] = cpu.i8mm;
+  return has;
+}
+
 nb::dict paths() {
   nb::dict supported;
   for (const Path& path : compiled_paths()) supported[path.name] = path.supported;
@@ -143,6 +153,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // backends are cached until the process ends
   m.attr("VECTOR_SLACK") = kVectorSlack;
   m.attr("DEPTHWISE_REACH") = kDepthwiseReach;
+  m.def("cpu_features", cpu_features);
   m.def("paths", paths);
   m.def("chain", chain);
   bind_statistics(m);

@@ -1,0 +1,36 @@
+// AVX-512 with VNNI.
+#include <immintrin.h>
+
+#include "drivers/prelude.h"
+
+namespace qtool {
+namespace {
+
+#include "avx512.h"
+
+// Lanes of int32. Given __m512i, GCC carries each accumulator round the loop in two registers.
+#if defined(__GNUC__) && !defined(__clang__)
+using Sums = __v16si;
+#else
+using Sums = __m512i;
+#endif
+
+QTOOL_INLINE Sums add_quad_dot(Sums sums, I codes, I w) {
+  return Sums(_mm512_dpbusd_epi32(I(sums), codes, w));
+}
+
+#include "drivers/common.h"
+
+constexpr size_t kTileRows = 8, kPanelColumns = 32;
+
+#include "vnni_tile.h"
+
+#include "drivers/multiply_direct.h"
+
+#include "drivers/all.h"
+
+}  // namespace
+
+extern const Isa kAvx512Vnni = kDrivers;
+
+}  // namespace qtool

@@ -1,0 +1,36 @@
+// AVX2 with the 256-bit VNNI of CPUs that lack AVX-512.
+#include <immintrin.h>
+
+#include "drivers/prelude.h"
+
+namespace qtool {
+namespace {
+
+#include "avx2.h"
+
+// Lanes of int32. Given __m256i, GCC carries each accumulator round the loop in two registers.
+#if defined(__GNUC__) && !defined(__clang__)
+using Sums = __v8si;
+#else
+using Sums = __m256i;
+#endif
+
+QTOOL_INLINE Sums add_quad_dot(Sums sums, I codes, I w) {
+  return Sums(_mm256_dpbusd_avx_epi32(I(sums), codes, w));
+}
+
+#include "drivers/common.h"
+
+constexpr size_t kTileRows = 6, kPanelColumns = 16;
+
+#include "vnni_tile.h"
+
+#include "drivers/multiply_direct.h"
+
+#include "drivers/all.h"
+
+}  // namespace
+
+extern const Isa kAvxVnni = kDrivers;
+
+}  // namespace qtool
