@@ -1,0 +1,68 @@
+// Float kernels. Every path must give the scalar path's bits, which the Python tests tie to the
+// NumPy reference.
+#include <cmath>
+#include <cstring>
+
+#include "trial.h"
+
+namespace qtool::selftest {
+namespace {
+
+Shape any_rows(Trial& t) { return {1, 1, t.size(65), t.pick<size_t>({t.size(), t.size(), 200})}; }
+Type any_real(Trial& t) { return t.one_in(2) ? Type::f32 : t.byte_type(); }
+
+}  // namespace
+
+void gelu(Trial& t) {
+  const Shape shape = any_rows(t);
+  ConvertJob job{};
+  job.x = t.reals(shape, t.pick({1.f, 8.f}), true);
+  job.out = t.output(any_real(t), shape);
+  job.gelu = t.pick({Gelu::erf, Gelu::tanh});
+  job.quantizer = t.quantizer(job.out.type, shape.columns);
+  t.isa.convert(job, t.pool);
+}
+
+void layer_norm(Trial& t) {
+  const Shape shape = any_rows(t);
+  LayerNormJob job{};
+  job.x = t.reals(shape, 5, t.one_in(4));
+  if (t.one_in(2)) job.residual = t.reals(shape, 5);
+  if (t.one_in(2)) job.total = t.output(Type::f32, shape);
+  if (t.one_in(2)) job.codes = t.output(t.byte_type(), shape);
+  if (job.codes.data) job.quantizer = t.quantizer(job.codes.type, shape.columns);
+  if (!job.codes.data || t.one_in(2)) job.out = t.output(Type::f32, shape);
+  job.gamma = t.floats(shape.columns, -2, 2), job.beta = t.floats(shape.columns, -1, 1);
+  job.epsilon = 1e-5f;
+  t.isa.layer_norm(job, t.pool);
+}
+
+void softmax(Trial& t) {
+  const Shape shape = any_rows(t);
+  const float spread = t.pick({1.f, 8.f, 100.f});
+  t.isa.softmax({t.reals(shape, spread, t.one_in(4)), t.output(Type::f32, shape)}, t.pool);
+}
+
+void attention(Trial& t) {
+  const size_t batch = t.size(2), heads = t.size(2), queries = t.size(65), keys = t.size(65);
+  const size_t depth = t.size(33), width = t.size(65);
+  AttentionJob job{};
+  job.q = t.reals({batch, heads, queries, depth}, 2);
+  job.k = t.reals({batch, heads, keys, depth}, 2);
+  job.v = t.reals({batch, heads, keys, width}, 2);
+  if (!t.one_in(3)) {
+    const float hidden = t.pick({-HUGE_VALF, -3.4e38f, -10000.f});
+    job.mask = t.tensor(Type::f32, {batch, heads, queries, keys});
+    each_place(job.mask, [&](Place place) {
+      const float offset = t.one_in(3) ? hidden : 0;
+      std::memcpy(address(job.mask, place), &offset, sizeof offset);
+    });
+    if (t.one_in(2)) job.mask.stride[2] = 0;
+  }
+  job.scale = 1 / std::sqrt(float(depth));
+  job.out = t.output(any_real(t), {batch, heads, queries, width});
+  job.quantizer = t.quantizer(job.out.type, heads * width);
+  t.isa.attention(job, t.pool);
+}
+
+}  // namespace qtool::selftest
