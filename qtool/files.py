@@ -1,5 +1,6 @@
 """Writing files so that a failure at any point loses nothing."""
 
+import gc
 import hashlib
 import os
 import secrets
@@ -7,6 +8,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,9 @@ from pathlib import Path
 from qtool.errors import QtoolError
 
 StrPath = str | os.PathLike[str]
+
+_LOCKS_OPEN_FILES = os.name == "nt"
+_SECONDS_BETWEEN_TRIES = (0.0, 0.05, 0.2, 0.75, 2.0)
 
 
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
@@ -66,7 +71,7 @@ def move_together(moves: Mapping[Path, Path]) -> None:
             os.fsync(file.fileno())
     with _uninterrupted():
         for path, finished in moves.items():
-            os.replace(finished, path)
+            _replace(finished, path)
 
 
 @contextmanager
@@ -81,6 +86,40 @@ def folder_lock(folder: Path) -> Iterator[None]:
                 held.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+
+
+def _replace(finished: Path, path: Path) -> None:
+    try:
+        os.replace(finished, path)
+    except PermissionError:
+        if not _LOCKS_OPEN_FILES:
+            raise
+        _replace_locked(finished, path)
+
+
+def _replace_locked(finished: Path, path: Path) -> None:
+    """Windows will not replace, or move, a file that is open or mapped."""
+    gc.collect()  # closes the maps of models that this process has dropped
+    for seconds in _SECONDS_BETWEEN_TRIES:  # scanners and indexers let go soon
+        time.sleep(seconds)
+        with suppress(PermissionError):
+            return os.replace(finished, path)
+    # A reader that allows deletion lets the old file be renamed, and keeps reading that.
+    old = _scratch_name(path)
+    try:
+        os.rename(path, old)
+    except OSError as error:
+        raise QtoolError(
+            f"Cannot replace {path}: it is open in a program, or protected. "
+            "Close it there, or choose another name."
+        ) from error
+    try:
+        os.rename(finished, path)
+    except BaseException:
+        os.rename(old, path)
+        raise
+    with suppress(OSError):
+        old.unlink()
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
