@@ -18,3 +18,8 @@ def brief(error: BaseException, limit: int = 400) -> str:
     """Another library's error as one line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def install_command(extra: str) -> str:
+    """Double quotes, because Windows' shell keeps single ones."""
+    return f'pip install "qtool[{extra}]"'

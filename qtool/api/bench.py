@@ -1,11 +1,9 @@
 """Timing models on qtool's engine and in other runtimes, side by side."""
 
 import logging
-import platform
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +19,7 @@ from qtool.evaluation.latency import LEAST_CALLS, take_turns
 from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.runners import Runner, openvino_runner
 from qtool.graph.load import ModelFile, load_model
+from qtool.kernels.cpus import cpu_name
 from qtool.runtime import OrtSession
 from qtool.signature import Array, Feeds, TensorSpec
 
@@ -119,14 +118,6 @@ def bench(
         low, median, high = np.percentile(times, [25, 50, 75]).tolist()
         result.entries.append(Entry(model, engine, median, (low, high), 1e3 * load))
     return result
-
-
-def cpu_name() -> str:
-    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def _peer(engine: str, file: ModelFile, session: Session, options: BenchOptions) -> Runner:

@@ -8,7 +8,7 @@ import numpy as np
 
 from qtool.data.conform import FEEDS_HINT, is_attention_mask
 from qtool.data.textfiles import read_json
-from qtool.errors import QtoolError, brief
+from qtool.errors import QtoolError, brief, install_command
 from qtool.signature import Array, Feeds, TensorSpec
 
 DEFAULT_MAX_TOKENS = 512
@@ -89,7 +89,7 @@ def _load(path: Path, settings: dict[str, Any]) -> Any:
     try:
         from tokenizers import BertWordPieceTokenizer, Tokenizer
     except ImportError:
-        raise QtoolError("Text needs the tokenizers package: pip install 'qtool[text]'.") from None
+        raise QtoolError(f"Text needs the tokenizers package: {install_command('text')}") from None
     is_vocabulary = path.suffix.lower() == ".txt"
     if is_vocabulary and "do_lower_case" not in settings:
         raise QtoolError(

@@ -17,8 +17,6 @@ def bind_step(backend: Backend, step: Step, array_of: Callable[[View], Array]) -
     inputs = {name: array_of(x) if isinstance(x, View) else x for name, x in step.inputs.items()}
     outputs: dict[str, Any] = {name: array_of(view) for name, view in step.outputs.items()}
     spec, out = dict(step.spec), outputs.setdefault("out", None)
-    if step.kernel == "copy":
-        return Kernel("numpy copy", partial(np.copyto, out, inputs["x"], "unsafe"))
     if step.kernel == "numpy":
         return Kernel("numpy", partial(spec["function"], *inputs.values(), out=out))
     if step.kernel == "elementwise":

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from qtool.engine.steps import Lowered
-from qtool.engine.view import View
 from qtool.signature import Array
 
 _ALIGNMENT = 64
@@ -21,12 +20,7 @@ class Placement:
 
 def place(lowered: Lowered, elsewhere: Container[int]) -> Placement:
     """First fit. Buffers in `elsewhere`, and those that nothing touches, get no place."""
-    last_use: dict[int, int] = {}
-    for index, step in enumerate(lowered.steps):
-        last_use.update(dict.fromkeys(step.reads + step.writes, index))
-    for value in lowered.outputs.values():
-        if isinstance(value, View):
-            last_use[value.buffer] = len(lowered.steps)
+    last_use = lowered.last_uses()
     given = [view.buffer for view in lowered.inputs.values() if view.buffer in last_use]
     offsets: dict[int, int] = {}
     live: list[tuple[int, int, int]] = []

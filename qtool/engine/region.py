@@ -143,7 +143,7 @@ class Region:
         plan = workspace.plans.get(key)
         if plan is None:
             lowered = self.lower(values)
-            direct = _direct_outputs(lowered)
+            direct = {} if self._context.backend.compiles else _direct_outputs(lowered)
             plan = _Plan(lowered, place(lowered, {step.out.buffer for step in direct}), direct)
             workspace.plans[key] = plan
             if len(workspace.plans) > CACHED_SHAPES:
@@ -185,7 +185,9 @@ class Region:
             for name, value in lowered.outputs.items()
             if name not in plan.direct.values()
         ]
-        plan.whole = backend.chain(plan.kernels)
+        last = lowered.last_uses()
+        readers = [max(last[buffer] for buffer in step.writes) for step in lowered.steps]
+        plan.whole = backend.chain(plan.kernels, readers)
 
 
 def _direct_outputs(lowered: Lowered) -> dict[Step, str]:

@@ -20,8 +20,7 @@ class Step:
 
     - "layer": `spec["layer"].bind`, for a GEMM or convolution that the backend has packed;
     - "elementwise": the ONNX operator `spec["op"]`, in NumPy;
-    - "numpy": `spec["function"](*inputs, out=out)`;
-    - "copy".
+    - "numpy": `spec["function"](*inputs, out=out)`.
     """
 
     kernel: str
@@ -58,6 +57,16 @@ class Lowered:
         """Whether the view is its whole buffer, in order."""
         size = view.size * view.dtype.itemsize
         return view.is_contiguous and size == self.buffer_bytes[view.buffer]
+
+    def last_uses(self) -> dict[int, int]:
+        """The last step that touches each buffer. An output's is one past the end."""
+        last: dict[int, int] = {}
+        for index, step in enumerate(self.steps):
+            last.update(dict.fromkeys(step.reads + step.writes, index))
+        for value in self.outputs.values():
+            if isinstance(value, View):
+                last[value.buffer] = len(self.steps)
+        return last
 
 
 class Builder:

@@ -11,6 +11,9 @@ from two threads at once; different kernels of one layer or backend may.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from qtool.kernels.specs import Array, Epilogue, Gelu, LayerNorm, Quant, Quantize, Weights, Window
 
@@ -54,9 +57,15 @@ class Backend(ABC):
     name: str
     isa: str
     threads: int
+    compiles = False
+    """Whether binding is too slow to repeat on each run."""
 
-    def chain(self, kernels: Sequence[Kernel]) -> Kernel:
-        """One kernel that runs these in order."""
+    def chain(self, kernels: Sequence[Kernel], last_readers: Sequence[int] = ()) -> Kernel:
+        """One kernel that runs these in order.
+
+        `last_readers` gives, for each, the position of the last kernel that reads its outputs, or
+        `len(kernels)` if the caller does. What the caller does not read may then stay unwritten.
+        """
         steps = [kernel.run for kernel in kernels]
 
         def run() -> None:
@@ -64,6 +73,10 @@ class Backend(ABC):
                 step()
 
         return Kernel("chain", run)
+
+    def copy(self, x: Array, out: Array) -> Kernel:
+        """Broadcast and cast as NumPy does."""
+        return Kernel("numpy copy", partial(np.copyto, out, x, "unsafe"))
 
     @abstractmethod
     def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:

@@ -1,9 +1,11 @@
-"""How many CPUs this process may really use."""
+"""Which CPU this is, and how many of them this process may really use."""
 
 import functools
 import math
 import os
+import platform
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 
@@ -26,6 +28,14 @@ def cgroup_cpus(root: Path = Path("/")) -> int | None:
         if len(fields) == 2 and all(field.isdigit() and int(field) > 0 for field in fields):
             quotas.append(math.ceil(int(fields[0]) / int(fields[1])))
     return min(quotas, default=None)
+
+
+def cpu_name() -> str:
+    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 def _cgroup_folders(root: Path) -> Iterator[Path]:

@@ -12,6 +12,8 @@ from qtool.kernels.backend import Backend
 BACKENDS = {
     "native": "qtool.kernels.native",
     "reference": "qtool.kernels.reference",
+    "mkl": "qtool.kernels.mkl",
+    "xla": "qtool.kernels.xla",
 }
 
 
@@ -28,7 +30,7 @@ def get_backend(
     if threads is not None and threads < 1:
         raise QtoolError(f"The number of threads must be at least 1, not {threads}.")
     if device not in (None, "cpu") and name != "xla":
-        raise QtoolError(f"The {name} backend runs on the CPU only; use xla for {device!r}.")
+        raise QtoolError(f"The {name} backend runs on the CPU only; use --backend xla for a GPU.")
     backend: Backend = import_module(BACKENDS[name]).create(threads, device)
     return backend
 

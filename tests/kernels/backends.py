@@ -13,7 +13,13 @@ ISAS = [isa for isa, supported in isa_support().items() if supported]
 NATIVE = [f"native-{isa}-{threads}" for isa in ISAS for threads in (1, 3)]
 OTHERS = [name for name in BACKENDS if name not in ("native", "reference")]
 
-needs_native = pytest.mark.skipif(native_problem() is not None, reason="no compiled kernels")
+DEVICE = os.environ.get("QTOOL_TEST_DEVICE")
+# CI asks for every backend, and a missing one then fails instead of being skipped.
+STRICT = bool(os.environ.get("QTOOL_TEST_ALL_BACKENDS") or DEVICE)
+
+needs_native = pytest.mark.skipif(
+    native_problem() is not None and not STRICT, reason="no compiled kernels"
+)
 
 
 def open_backend(label):
@@ -21,8 +27,8 @@ def open_backend(label):
     if path:
         return native_backend(path[0], int(path[1]))
     try:
-        return get_backend(
-            name, device=os.environ.get("QTOOL_TEST_DEVICE") if name == "xla" else None
-        )
+        return get_backend(name, device=DEVICE if name == "xla" else None)
     except QtoolError as error:
+        if STRICT:
+            raise
         pytest.skip(str(error))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qtool.kernels import get_backend
-from tests.kernels.backends import NATIVE, OTHERS, open_backend
+from tests.kernels.backends import DEVICE, NATIVE, OTHERS, open_backend
 from tests.kernels.cases import CASES, outputs
 
 
@@ -19,7 +19,9 @@ def expected(name, seed):
 @pytest.mark.parametrize("name", CASES)
 def test_equals_the_reference(name, label):
     backend = open_backend(label)
-    for seed in range(CASES[name][1]):
+    # XLA compiles each draw afresh, so it gets them all only when a device is named.
+    share = 12 if label == "xla" and not DEVICE else 1
+    for seed in range(-(-CASES[name][1] // share)):
         for got, want in zip(outputs(name, seed, backend), expected(name, seed), strict=True):
             if not np.array_equal(got, want, equal_nan=want.dtype == np.float32):
                 np.testing.assert_array_equal(got, want, err_msg=f"seed {seed}")

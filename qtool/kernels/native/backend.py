@@ -21,7 +21,7 @@ class NativeBackend(Backend):
         self.isa, self.threads = isa, threads
         self._machine = _native.Machine(isa, threads)
 
-    def chain(self, kernels: Sequence[Kernel]) -> Kernel:
+    def chain(self, kernels: Sequence[Kernel], last_readers: Sequence[int] = ()) -> Kernel:
         steps: list[Step] = []
         for _, alike in groupby((kernel.run for kernel in kernels), type):
             runs = list(alike)

@@ -78,23 +78,37 @@ def dot(a: Array, b: Array) -> Array:
     return sums.astype(np.int64).astype(np.int32)
 
 
-def taps(x: Array, window: Window, fill: int) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """For each kernel position, what it sees of [batch, *spatial, C] at every output position."""
-    shape = window.output_shape(x.shape[1:-1])
-    axes = list(zip(shape, window.strides, window.dilations, strict=True))
-    reach = [
-        (n - 1) * s + (k - 1) * d + 1 for (n, s, d), k in zip(axes, window.kernel, strict=True)
-    ]
+def padding(shape: tuple[int, ...], window: Window) -> list[tuple[int, int]]:
+    """What each axis of [batch, *spatial, C] needs at its ends for every window to fit."""
+    spatial = shape[1:-1]
+    axes = zip(
+        window.output_shape(spatial), window.strides, window.kernel, window.dilations, strict=True
+    )
+    reach = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes]
     pads = [
         (before, max(needed - before - size, 0))
-        for before, needed, size in zip(window.pads, reach, x.shape[1:-1], strict=False)
+        for before, needed, size in zip(window.pads, reach, spatial, strict=False)
     ]
-    padded = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
+    return [(0, 0), *pads, (0, 0)]
+
+
+def tap_slices(
+    shape: tuple[int, ...], window: Window
+) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
+    """For each kernel position, what it sees of the padded input at every output position."""
+    axes = list(
+        zip(window.output_shape(shape[1:-1]), window.strides, window.dilations, strict=True)
+    )
     for tap in np.ndindex(window.kernel):
         where = [
             slice(t * d, t * d + (n - 1) * s + 1, s) for t, (n, s, d) in zip(tap, axes, strict=True)
         ]
-        yield tap, padded[(slice(None), *where)]
+        yield tap, (slice(None), *where)
+
+
+def taps(x: Array, window: Window, fill: int) -> Iterator[tuple[tuple[int, ...], Array]]:
+    padded = np.pad(x, padding(x.shape, window), constant_values=fill)
+    return ((tap, padded[where]) for tap, where in tap_slices(x.shape, window))
 
 
 def convolve(x: Array, weights: Array, window: Window, groups: int) -> Array:
@@ -140,14 +154,21 @@ def average_pool(
     x: Array, window: Window, x_quant: Quant, out: Quant, count_padding: bool
 ) -> Array:
     sums = sum(seen for _, seen in taps(centre(x, x_quant.zero_point), window, 0))
+    return to_codes(f32(sums) * average_ratio(x.shape, window, x_quant, out, count_padding), out)
+
+
+def average_ratio(
+    shape: tuple[int, ...], window: Window, x_quant: Quant, out: Quant, count_padding: bool
+) -> Array:
+    """What turns each window's sum into steps of the output."""
     count = np.ones((), np.int64)
     rank = len(window.kernel)
-    for axis, positions in enumerate(window.output_shape(x.shape[1:-1])):
+    for axis, positions in enumerate(window.output_shape(shape[1:-1])):
         before, after = window.pads[axis], window.pads[rank + axis]
-        size = x.shape[1 + axis]
+        size = shape[1 + axis]
         starts = np.arange(positions) * window.strides[axis] - before
         places = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
         low, high = (-before, size + after) if count_padding else (0, size)
         count = count[..., None] * ((places >= low) & (places < high)).sum(axis=1)
     divisor = f32(out.scale) * f32(np.maximum(count, 1))[..., None]
-    return to_codes(f32(sums) * (f32(x_quant.scale) / divisor), out)
+    return f32(f32(x_quant.scale) / divisor)

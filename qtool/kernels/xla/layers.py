@@ -1,0 +1,77 @@
+"""GEMM and convolution. XLA has no int32 convolution on a GPU, so windows become rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from qtool.kernels import checks
+from qtool.kernels.backend import Kernel, Layer
+from qtool.kernels.signed import SignedWeights
+from qtool.kernels.specs import Array, Epilogue, Quant, Window
+from qtool.kernels.xla import integer
+from qtool.kernels.xla.floats import constant, single
+from qtool.kernels.xla.program import Op
+
+
+class XlaLayer(Layer):
+    def __init__(
+        self,
+        device: Any,
+        x: Quant,
+        weights: SignedWeights,
+        epilogue: Epilogue,
+        window: Window | None,
+    ) -> None:
+        self._device, self._input, self._epilogue, self._window = device, x, epilogue, window
+        self._matrices = jax.device_put(weights.matrices.copy(), device)
+        self._columns = weights.columns
+
+    def bind(
+        self,
+        x: Array,
+        out: Array,
+        *,
+        residual: Array | None = None,
+        params: Array | None = None,
+        pads: tuple[int, ...] | None = None,
+        epilogue: Epilogue | None = None,
+    ) -> Kernel:
+        last, columns = epilogue or self._epilogue, self._columns
+        window = replace(self._window, pads=pads) if self._window and pads else self._window
+        checks.expect_type("input", x, self._input.dtype)
+        shape = checks.layer_shape(x, columns.inputs, len(columns.scale), window)
+        checks.check_output(out, shape, last, residual)
+
+        def compute(
+            x: jax.Array, residual: jax.Array | None, params: jax.Array | None, matrices: jax.Array
+        ) -> list[jax.Array]:
+            codes, scale, zero = integer.signed(x, self._input, params)
+            seen = [codes] if window is None else list(integer.taps(codes, window, zero))
+            sums = self._multiply(seen, zero, matrices).reshape(shape) + columns.bias
+            return [integer.finish(sums, single(scale * constant(columns.scale)), last, residual)]
+
+        op = Op(self._device, compute, (x, residual, params), (out,), (self._matrices,))
+        return Kernel("conv_xla" if window else "gemm_xla", op)
+
+    def _multiply(self, taps: list[jax.Array], zero: jax.Array, matrices: jax.Array) -> jax.Array:
+        groups, depth, width = matrices.shape
+        weight_zero = self._columns.zero.reshape(groups, 1, width)
+        if groups > 1 and depth == len(taps):  # depthwise: nothing to sum over but the taps
+            centred = matrices.astype(jnp.int32) - weight_zero
+            products = [
+                (tap.astype(jnp.int32) - zero)[..., None] * centred[:, index]
+                for index, tap in enumerate(taps)
+            ]
+            return sum(products[1:], products[0])
+        channels = depth // len(taps)
+        rows = jnp.concatenate([tap.reshape(-1, groups, channels) for tap in taps], axis=2)
+        sums = integer.dot(
+            rows.swapaxes(0, 1),
+            zero,
+            matrices,
+            jnp.asarray(weight_zero) if weight_zero.any() else None,
+            jnp.asarray(self._columns.sums.reshape(groups, 1, width)),
+        )
+        return sums.swapaxes(0, 1)
