@@ -9,6 +9,29 @@ import onnxruntime as ort
 from qtool.errors import QtoolError, brief
 from qtool.signature import Array
 
+_CUDA = "CUDAExecutionProvider"
+_GPU_FIX = 'pip uninstall onnxruntime && pip install "onnxruntime-gpu[cuda,cudnn]"'
+
+
+def gpu_problem() -> str | None:
+    """Why float models cannot run on a GPU, or None if ONNX Runtime was built for one."""
+    if _CUDA in ort.get_available_providers():
+        return None
+    return f"This ONNX Runtime is built without CUDA. For an NVIDIA GPU, run: {_GPU_FIX}"
+
+
+def _providers(device: str) -> list[Any]:
+    if device == "cpu":
+        return ["CPUExecutionProvider"]
+    if device != "gpu":
+        raise QtoolError(f"There is no device {device!r}; choose cpu or gpu.")
+    if problem := gpu_problem():
+        raise QtoolError(problem)
+    ort.preload_dlls()
+    # TF32 keeps 10 bits of each factor, too few for a reference; timed choices vary between runs.
+    exact = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+    return [(_CUDA, exact), "CPUExecutionProvider"]
+
 
 class OrtSession:
     """A model in ONNX Runtime, whose failures are `QtoolError`s that name `what` failed."""
@@ -23,9 +46,11 @@ class OrtSession:
         config: Mapping[str, str] | None = None,
         weights: Mapping[str, Array] | None = None,
         options: Any = None,
+        device: str = "cpu",
     ) -> None:
         """`weights` supplies, from memory, initializers that the model marks as external."""
         self._what = what
+        providers = _providers(device)
         options = options or ort.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = threads or 0
@@ -40,12 +65,17 @@ class OrtSession:
                 options.add_external_initializers(list(weights), self._weights)
             source = str(model) if isinstance(model, Path) else model
             self._session = ort.InferenceSession(
-                source, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                source, options, providers=providers, enable_fallback=False
             )
         except Exception as error:  # ONNX Runtime's errors share no base class
             unknown_operator = "is not a registered function/op" in str(error)
             fix = " Load custom operators with --op-library." if unknown_operator else ""
             raise QtoolError(f"ONNX Runtime cannot load {what}: {brief(error)}{fix}") from error
+        # ONNX Runtime only logs that CUDA did not start, and goes on without it.
+        if device == "gpu" and _CUDA not in self._session.get_providers():
+            raise QtoolError(
+                f"ONNX Runtime cannot start CUDA. Check the driver, then run: {_GPU_FIX}"
+            )
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:

@@ -28,6 +28,7 @@ def calibrate(
     shard: tuple[int, int] | None = None,
     cluster: str | None = None,
     threads: int | None = None,
+    device: str = "cpu",
     op_libraries: Sequence[StrPath] = (),
     **options: Any,
 ) -> Calibration:
@@ -44,7 +45,7 @@ def calibrate(
     if shard is not None:
         dataset = _shard_of(dataset, file, *shard)
     libraries = [Path(library) for library in op_libraries]
-    running = EvalOptions(cluster=cluster, threads=threads, op_libraries=libraries)
+    running = EvalOptions(cluster=cluster, threads=threads, device=device, op_libraries=libraries)
     with passes.open_cluster(running) as workers:
         calibration = passes.collect(workers, file, normalise(file), dataset, running)
     if shard not in (None, (1, 1)):

@@ -32,10 +32,11 @@ class Collector:
         *,
         threads: int | None = None,
         op_libraries: Sequence[Path] = (),
+        device: str = "cpu",
     ) -> None:
         sites = find_sites(model, find_layers(model))
         self._sites = {str(value.name): site for value, site in sites.items()}
-        self._probe = Probe(model, sites, threads=threads, op_libraries=op_libraries)
+        self._probe = Probe(model, sites, threads=threads, op_libraries=op_libraries, device=device)
         self._model_sha256 = model_sha256
         self._workers = min(threads or _WORKERS, _WORKERS)
 

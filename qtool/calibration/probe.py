@@ -29,6 +29,7 @@ class Probe:
         *,
         threads: int | None = None,
         op_libraries: Sequence[Path] = (),
+        device: str = "cpu",
     ) -> None:
         copy = model.clone()
         values = {value.name: value for value in _all_values(copy)}
@@ -55,6 +56,7 @@ class Probe:
             what="the float model",
             threads=threads,
             op_libraries=op_libraries,
+            device=device,
             config={"session.disable_prepacking": str(int(size > _PREPACKING_LIMIT_BYTES))},
         )
 

@@ -8,7 +8,14 @@ import click
 
 from qtool.cli import console
 from qtool.cli.data_options import data_options
-from qtool.cli.options import PATH, cluster_option, examples, op_library_option, threads_option
+from qtool.cli.options import (
+    PATH,
+    cluster_option,
+    device_option,
+    examples,
+    op_library_option,
+    threads_option,
+)
 from qtool.data.options import DataOptions
 
 
@@ -37,6 +44,7 @@ def _shard(ctx: click.Context, param: click.Parameter, text: str | None) -> tupl
 )
 @cluster_option
 @threads_option
+@device_option
 @op_library_option
 @data_options
 def command(
@@ -46,6 +54,7 @@ def command(
     shard: tuple[int, int] | None,
     cluster: str | None,
     threads: int | None,
+    device: str,
     op_libraries: tuple[Path, ...],
     data_options: DataOptions,
 ) -> None:
@@ -64,6 +73,7 @@ def command(
         shard=shard,
         cluster=cluster,
         threads=threads,
+        device=device,
         op_libraries=op_libraries,
         **options,
     )

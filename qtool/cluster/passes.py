@@ -97,7 +97,13 @@ def _merged(shares: Iterator[_Sum]) -> _Sum:
 
 
 def _collector(file: ModelFile, model: ir.Model, options: EvalOptions) -> Collector:
-    return Collector(model, file.sha256, threads=options.threads, op_libraries=options.op_libraries)
+    return Collector(
+        model,
+        file.sha256,
+        threads=options.threads,
+        op_libraries=options.op_libraries,
+        device=options.float_device,
+    )
 
 
 def _start_calibration(

@@ -1,6 +1,8 @@
 """What to measure and what to demand. This module stays light, since `--help` imports it."""
 
+import logging
 import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,6 +42,7 @@ class EvalOptions:
 
     def __post_init__(self) -> None:
         _check_choice("--engine", self.engine, ENGINES)
+        _check_choice("--device", self.device, ("cpu", "gpu"))
         _check_choice("--pooling", self.pooling, POOLINGS)
         if self.yolo_head is not None:
             _check_choice("--yolo-head", self.yolo_head, YOLO_HEADS)
@@ -53,6 +56,22 @@ class EvalOptions:
         if isinstance(self.metric, str) or callable(self.metric):
             return (self.metric,)
         return tuple(self.metric)
+
+    @property
+    def int8_device(self) -> str:
+        """Only the xla backend follows `device`."""
+        backend = self.backend or os.environ.get("QTOOL_BACKEND")
+        return self.device if (self.engine, backend) == ("qtool", "xla") else "cpu"
+
+    @property
+    def float_device(self) -> str:
+        """If the int8 model has the GPU, the float model may do without."""
+        from qtool.runtime import gpu_problem
+
+        if self.int8_device == "gpu" and (problem := gpu_problem()):
+            logging.getLogger("qtool").warning("The float model runs on the CPU. %s", problem)
+            return "cpu"
+        return self.device
 
 
 @dataclass(frozen=True, kw_only=True)

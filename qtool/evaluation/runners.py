@@ -33,7 +33,7 @@ def is_dynamic(file: ModelFile) -> bool:
 
 
 def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
-    return _onnxruntime(file, options, "the float model")
+    return _onnxruntime(file, options, "the float model", options.float_device)
 
 
 def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
@@ -41,7 +41,7 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
         run = (
             openvino_runner(file, options)
             if options.engine == "openvino"
-            else _onnxruntime(file, options, "the quantized model")
+            else _onnxruntime(file, options, "the quantized model", "cpu")
         )
         name, isa = options.engine, platform.machine().lower()
         info = EngineInfo(name=name, backend=name, isa=isa, threads=options.threads)
@@ -53,7 +53,7 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
         file,
         options.threads,
         options.backend,
-        device=options.device,
+        device=options.int8_device,
         op_libraries=options.op_libraries,
     )
 
@@ -134,9 +134,13 @@ def openvino_runner(file: ModelFile, options: EvalOptions) -> Runner:
     return run
 
 
-def _onnxruntime(file: ModelFile, options: EvalOptions, what: str) -> Runner:
+def _onnxruntime(file: ModelFile, options: EvalOptions, what: str, device: str) -> Runner:
     return OrtSession(
-        file.path, what=what, threads=options.threads, op_libraries=options.op_libraries
+        file.path,
+        what=what,
+        threads=options.threads,
+        op_libraries=options.op_libraries,
+        device=device,
     ).run
 
 

@@ -1,0 +1,71 @@
+"""What this installation can do on this machine."""
+
+import os
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+
+from qtool.errors import QtoolError
+from qtool.kernels import BACKENDS, get_backend, native_problem
+from qtool.kernels.cpus import available_cpus, cpu_name
+from qtool.kernels.native import cpu_features, isa_support
+from qtool.runtime import gpu_problem
+
+
+@dataclass(frozen=True)
+class Usability:
+    name: str
+    device: str
+    usable: bool
+    detail: str
+    """What it runs on, or why it cannot run and how to fix that."""
+
+
+@dataclass(frozen=True)
+class Info:
+    versions: dict[str, str]
+    system: str
+    cpu: str
+    threads: int
+    features: list[str] | None
+    """Those that qtool has kernels for. Unknown without the compiled extension."""
+    paths: dict[str, bool]
+    """Each compiled path, slowest first, and whether it can run here."""
+    isa: str | None
+    backend: str
+    backends: list[Usability]
+    float_runtime: list[Usability]
+
+
+def info() -> Info:
+    from qtool import __version__
+
+    versions = {"qtool": __version__, "python": platform.python_version()}
+    owners = metadata.packages_distributions()
+    for module in ("numpy", "onnx", "onnxruntime"):
+        versions.update({name: metadata.version(name) for name in owners.get(module, ())})
+    backends = [*(_try_backend(name, "cpu") for name in BACKENDS), _try_backend("xla", "gpu")]
+    native = next(backend for backend in backends if backend.name == "native")
+    no_gpu = gpu_problem()
+    return Info(
+        versions=versions,
+        system=f"{platform.system()} {platform.machine()}",
+        cpu=cpu_name(),
+        threads=available_cpus(),
+        features=cpu_features(),
+        paths=isa_support(),
+        isa=native.detail if native.usable else None,
+        backend=os.environ.get("QTOOL_BACKEND") or ("reference" if native_problem() else "native"),
+        backends=backends,
+        float_runtime=[
+            Usability("onnxruntime", "cpu", True, "cpu"),
+            Usability("onnxruntime", "gpu", no_gpu is None, no_gpu or "cuda"),
+        ],
+    )
+
+
+def _try_backend(name: str, device: str) -> Usability:
+    try:
+        return Usability(name, device, True, get_backend(name, device=device).isa)
+    except QtoolError as error:
+        return Usability(name, device, False, str(error))
