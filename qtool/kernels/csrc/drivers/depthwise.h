@@ -69,10 +69,12 @@ class Depthwise {
     const ptrdiff_t together = step > 1 ? 1 : t.width > kPixels ? (t.width + 1) / 2 : t.width;
     for (size_t c = 0; c < count; c += kBlock) {
       const size_t left = lesser(kBlock, count - c);
-      stage(t, first + c, left, staged);
+      // A last, partial block reaches back over channels that are done, if there are any.
+      const size_t back = first + c >= kBlock ? (kBlock - left) / kLanes * kLanes : 0;
+      stage(t, first + c - back, left + back, staged);
       for (ptrdiff_t x = 0; x < t.width; x += together) {
         with_count<kPixels>(size_t(lesser(together, t.width - x)), [&](auto n) {
-          accumulate<decltype(n)::value>(t, staged + size_t(x * step) * kBlock,
+          accumulate<decltype(n)::value>(t, staged + size_t(x * step) * kBlock + back,
                                          at<ptrdiff_t>(worker, taps_), first + c, left,
                                          sums + size_t(x) * kStrip + c);
         });
@@ -98,11 +100,18 @@ class Depthwise {
       const uint8_t* pixels = row_of(job_.x, line) + channel;
       int32_t* to = staged + size_t(r * staged_width_) * kBlock;
       ptrdiff_t x = t.x * w_.stride[2] - w_.before[2];
-      for (ptrdiff_t i = 0; i < columns; ++i, x += skip, to += kBlock) {
+      const ptrdiff_t end = x + columns * skip;
+      const ptrdiff_t inside = left == kBlock ? lesser(end, ptrdiff_t(width) - gap) : 0;
+      while (x < end) {
+        for (; x >= 0 && x < inside; x += skip, to += kBlock) {
+          pairer.store(to, pixels + x * stride, pixels + (x + gap) * stride);
+        }
+        if (x >= end) break;
         alignas(4) uint8_t spare[2][kBlock];
         const uint8_t* own = size_t(x) < width ? pixels + x * stride : padding;
         const uint8_t* next = size_t(x + gap) < width ? pixels + (x + gap) * stride : padding;
         pairer.store(to, whole(own, left, spare[0]), whole(next, left, spare[1]));
+        x += skip, to += kBlock;
       }
     }
   }
