@@ -39,6 +39,15 @@ void parallel(Pool& pool, size_t count, size_t scratch_bytes, const Function& f)
   run_tasks(pool, count, scratch_bytes, task, &f);
 }
 
+// Into the level-2 cache. Any address will do: a prefetch never faults.
+QTOOL_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
+#if defined(__GNUC__)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+#elif defined(_MM_HINT_T1)
+  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
+#endif
+}
+
 // Elements that are worth a task of their own.
 constexpr size_t kGrain = 4096;
 

@@ -21,11 +21,6 @@ using Ints = I;
 
 QTOOL_INLINE I even_signed(I x) { return odd_signed(shift_words<8>(x)); }
 
-// Any address will do: a prefetch never faults.
-QTOOL_INLINE void prefetch(uintptr_t address) {
-  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
-}
-
 QTOOL_INLINE I weights_at(const int8_t* w, size_t step, size_t j) {
   return load(reinterpret_cast<const int32_t*>(w) + step * kPanelColumns + j * kLanes);
 }
@@ -38,47 +33,29 @@ QTOOL_INLINE I four_codes(const uint8_t* x) {
 
 QTOOL_INLINE I widened(I words) { return pair_dot(words, splat_int(0x10001)); }
 
-// Exact for any weights: even and odd bytes are multiplied as int16.
-template <size_t N>
-QTOOL_NOINLINE void wide_tile(const uint8_t* x, ptrdiff_t stride, const int8_t* w, size_t depth,
-                              const int32_t* start, int32_t* out) {
-  for (size_t j = 0; j < kAcross; ++j) {
-    I sums[N];
-    QTOOL_UNROLL
-    for (size_t r = 0; r < N; ++r) sums[r] = load(start + j * kLanes);
-    for (size_t k = 0; k < depth; k += kStep) {
-      const I weights = weights_at(w, k / kStep, j);
-      const I even = even_signed(weights), odd = odd_signed(weights);
-      QTOOL_UNROLL
-      for (size_t r = 0; r < N; ++r) {
-        const I codes = four_codes(x + ptrdiff_t(r) * stride + k);
-        const I both =
-            add_int(pair_dot(even_unsigned(codes), even), pair_dot(odd_unsigned(codes), odd));
-        sums[r] = add_int(sums[r], both);
-      }
-    }
-    QTOOL_UNROLL
-    for (size_t r = 0; r < N; ++r) store(out + r * kStrip + j * kLanes, sums[r]);
-  }
-}
-
-// Exact for pair-safe weights: widens after every step.
-template <size_t N>
-QTOOL_INLINE void pair_tile(const uint8_t* x, ptrdiff_t stride, const int8_t* w, size_t depth,
-                            const int32_t* start, int32_t* out) {
+// Widens after every step. Weights that are not pair-safe are multiplied as int16, even bytes
+// and odd bytes apart, which is exact for any.
+template <size_t N, bool kPairSafe>
+QTOOL_INLINE void plain_tile(const uint8_t* x, ptrdiff_t stride, const int8_t* w, size_t depth,
+                             const int32_t* start, int32_t* out) {
+  constexpr size_t kSteps = kPairSafe ? 2 : 1;
   Ints sums[N][kAcross];
   QTOOL_UNROLL
-  for (size_t i = 0; i < N * kAcross; ++i)
+  for (size_t i = 0; i < N * kAcross; ++i) {
     sums[i / kAcross][i % kAcross] = Ints(load(start + i % kAcross * kLanes));
-  for (size_t k = 0; k < depth; k += 2 * kStep) {
+  }
+  for (size_t k = 0; k < depth; k += kSteps * kStep) {
     QTOOL_UNROLL
-    for (size_t i = 0; i < 2 * N; ++i) {
+    for (size_t i = 0; i < kSteps * N; ++i) {
       const size_t step = i / N, r = i % N;
       const I codes = four_codes(x + ptrdiff_t(r) * stride + k + step * kStep);
       QTOOL_UNROLL
       for (size_t j = 0; j < kAcross; ++j) {
         const I weights = weights_at(w + k * kPanelColumns, step, j);
-        sums[r][j] = Ints(add_int(I(sums[r][j]), widened(byte_pair_dot(codes, weights))));
+        const I dot = kPairSafe ? widened(byte_pair_dot(codes, weights))
+                                : add_int(pair_dot(even_unsigned(codes), even_signed(weights)),
+                                          pair_dot(odd_unsigned(codes), odd_signed(weights)));
+        sums[r][j] = Ints(add_int(I(sums[r][j]), dot));
       }
     }
   }
@@ -91,12 +68,16 @@ QTOOL_INLINE void pair_tile(const uint8_t* x, ptrdiff_t stride, const int8_t* w,
 template <size_t N>
 QTOOL_NOINLINE void plain_tiles(const Rows& rows, size_t r, size_t end,
                                 const PackedWeights& weights, const Panel& panel, int32_t* sums) {
-  for (; r + N <= end; r += N) {
-    const uint8_t* x = rows.data + ptrdiff_t(r) * rows.stride;
-    if (weights.pair_safe) {
-      pair_tile<N>(x, rows.stride, panel.weights, rows.depth, panel.raw_start, sums + r * kStrip);
+  const ptrdiff_t stride = rows.stride;
+  const int8_t* w = panel.weights;
+  const int32_t* start = panel.raw_start;
+  const size_t depth = weights.depth;
+  for (const bool safe = weights.pair_safe; r + N <= end; r += N) {
+    const uint8_t* x = rows.data + ptrdiff_t(r) * stride;
+    if (safe) {
+      plain_tile<N, true>(x, stride, w, depth, start, sums + r * kStrip);
     } else {
-      wide_tile<N>(x, rows.stride, panel.weights, rows.depth, panel.raw_start, sums + r * kStrip);
+      plain_tile<N, false>(x, stride, w, depth, start, sums + r * kStrip);
     }
   }
 }
@@ -125,7 +106,7 @@ struct RunPanel {
 
 // One unit whose sum may not fit int16.
 QTOOL_NOINLINE void add_unproven(const uint8_t* x, ptrdiff_t stride, size_t rows, const int8_t* w,
-                                 int zero, const int32_t* from, size_t from_stride, int32_t* out) {
+                                 int zero, int32_t* out) {
   const uint32_t zeros = uint32_t(zero) * 0x01010101u, zero_row[] = {zeros, zeros, zeros, zeros};
   for (size_t j = 0; j < kAcross; ++j) {
     const auto dot = [&](const uint8_t* row) {
@@ -141,7 +122,7 @@ QTOOL_NOINLINE void add_unproven(const uint8_t* x, ptrdiff_t stride, size_t rows
     for (size_t r = 0; r < rows; ++r) {
       const I centred = sub_int(dot(x + ptrdiff_t(r) * stride), offset);
       store(out + r * kStrip + j * kLanes,
-            add_int(load(from + r * from_stride + j * kLanes), centred));
+            add_int(load(out + r * kStrip + j * kLanes), centred));
     }
   }
 }
@@ -171,12 +152,18 @@ template <size_t N, Signs kSigns>
 QTOOL_NOINLINE void run_tile(const uint8_t* x, ptrdiff_t stride, const uint8_t* plan,
                              RunPanel& panel, int32_t* out) {
   const int8_t* w = panel.weights;
-  const int32_t *offsets = panel.offsets, *from = panel.start;
+  const int32_t *offsets = panel.offsets;
   uintptr_t ahead = panel.ahead;
   const auto next_unit = [&] { x += kUnit, w += kUnit * kPanelColumns; };
-  for (size_t from_stride = 0, units; (units = *plan++) != kEnd; from = out, from_stride = kStrip) {
+  QTOOL_UNROLL
+  for (size_t j = 0; j < kPanelColumns; j += kLanes) {
+    const I start = load(panel.start + j);
+    QTOOL_UNROLL
+    for (size_t r = 0; r < N; ++r) store(out + r * kStrip + j, start);
+  }
+  for (size_t units; (units = *plan++) != kEnd;) {
     if (units == kUnproven) {
-      add_unproven(x, stride, N, w, panel.zero, from, from_stride, out);
+      add_unproven(x, stride, N, w, panel.zero, out);
       next_unit();
       offsets += kPanelColumns;
       continue;
@@ -202,11 +189,11 @@ QTOOL_NOINLINE void run_tile(const uint8_t* x, ptrdiff_t stride, const uint8_t* 
       add_steps(sums, x, stride, w, 0, kOpening);
     }
     QTOOL_UNROLL
-    for (size_t r = 0; r < N; ++r, from += from_stride) {
+    for (size_t r = 0; r < N; ++r) {
       QTOOL_UNROLL
       for (size_t j = 0; j < kAcross; ++j) {
         store(out + r * kStrip + j * kLanes,
-              add_int(widened(I(sums[r][j])), load(from + j * kLanes)));
+              add_int(widened(I(sums[r][j])), load(out + r * kStrip + j * kLanes)));
       }
     }
   }
