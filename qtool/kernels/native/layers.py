@@ -134,7 +134,9 @@ def _is_pointwise(window: Window) -> bool:
 
 
 def _suits_depthwise(window: Window) -> bool:
-    reach = max(window.kernel + window.strides + window.dilations)
+    """That kernel stages everything under a tile's windows, so they must not spread too far."""
+    spans = [(k - 1) * d // 2 for k, d in zip(window.kernel, window.dilations, strict=True)]
+    reach = max(*window.kernel, *window.strides, *window.dilations, *spans)
     return len(window.kernel) <= 2 and reach <= _native.DEPTHWISE_REACH
 
 

@@ -121,8 +121,7 @@ QTOOL_NOINLINE void add_unproven(const uint8_t* x, ptrdiff_t stride, size_t rows
     const I offset = dot(reinterpret_cast<const uint8_t*>(zero_row));
     for (size_t r = 0; r < rows; ++r) {
       const I centred = sub_int(dot(x + ptrdiff_t(r) * stride), offset);
-      store(out + r * kStrip + j * kLanes,
-            add_int(load(out + r * kStrip + j * kLanes), centred));
+      store(out + r * kStrip + j * kLanes, add_int(load(out + r * kStrip + j * kLanes), centred));
     }
   }
 }
@@ -152,7 +151,7 @@ template <size_t N, Signs kSigns>
 QTOOL_NOINLINE void run_tile(const uint8_t* x, ptrdiff_t stride, const uint8_t* plan,
                              RunPanel& panel, int32_t* out) {
   const int8_t* w = panel.weights;
-  const int32_t *offsets = panel.offsets;
+  const int32_t* offsets = panel.offsets;
   uintptr_t ahead = panel.ahead;
   const auto next_unit = [&] { x += kUnit, w += kUnit * kPanelColumns; };
   QTOOL_UNROLL
