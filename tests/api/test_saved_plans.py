@@ -55,7 +55,7 @@ def test_options_given_beside_a_plan_win(replay):
 
 
 def test_other_layers_are_named(replay):
-    with pytest.raises(QtoolError, match="model lacks 'fc4'; the plan lacks 'fc4b'. Did you mean"):
+    with pytest.raises(QtoolError, match=r"model lacks 'fc4'; the plan lacks 'fc4b'. Did you mean"):
         replay(names=[*LAYERS[:4], "fc4b"])
 
 
