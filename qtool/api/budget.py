@@ -1,6 +1,7 @@
 """Meeting an accuracy budget: the samples to search on, and what counts as holding there."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.gates import judge_accuracy
 from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.options import EvalOptions, Gates
-from qtool.evaluation.results import MAX_SQNR_DB, GateResult, LayerCost
+from qtool.evaluation.results import MAX_SQNR_DB, GateResult, LayerCost, Measurements
 from qtool.evaluation.runners import is_dynamic, open_engine
 from qtool.evaluation.samples import draw
 from qtool.graph.load import ModelFile
@@ -25,7 +26,7 @@ from qtool.quantization.emit import emit
 from qtool.quantization.plan import Treatment
 from qtool.quantization.planner import make_plan
 from qtool.quantization.selection import Overrides, can_be_dynamic
-from qtool.report.schema import Budget, MovedLayer, PlannedLayer, Report
+from qtool.report.schema import Budget, MovedLayer, PlannedLayer, Quantization
 from qtool.report.tables import treatment_name
 from qtool.report.wording import plural, quantity
 
@@ -33,11 +34,25 @@ MIN_SAMPLES = 4
 
 # The most that a search uses: SQNR settles early, a count of answers late.
 _SQNR_SAMPLES, _METRIC_SAMPLES = 64, 1024
+_RANKING_SAMPLES = 16
 _LEAST_MARGIN_DB, _MOST_MARGIN_DB = 0.25, 3.0
+_CALIBRATION_MARGIN_DB = 0.5  # ranges and biases were fitted to those samples
 # What a choice must gain where the default passes on the search's samples by luck.
 _SQNR_STEP_DB, _METRIC_STEP_DB = 1.0, 3.0
 
 _log = logging.getLogger("qtool")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A model that is built and measured, and not yet published."""
+
+    file: ModelFile
+    quantization: Quantization
+    measured: Measurements
+
+    def meets(self, gates: Gates) -> bool:
+        return all(gate.passed for gate in judge_accuracy(gates, self.measured))
 
 
 @dataclass(frozen=True)
@@ -67,13 +82,9 @@ def is_budget(gates: Gates) -> bool:
     return bool(gates.drops) or gates.min_sqnr is not None
 
 
-def is_met(gates: Gates, report: Report) -> bool:
-    return all(gate.passed for gate in judge_accuracy(gates, report))
-
-
 @contextmanager
 def warnings_withheld() -> Iterator[None]:
-    """For a model that a search may yet replace. Its report keeps the warnings."""
+    """For a model that a search may yet replace. Its measurements keep the warnings."""
 
     def is_minor(record: logging.LogRecord) -> bool:
         return record.levelno < logging.WARNING
@@ -85,22 +96,19 @@ def warnings_withheld() -> Iterator[None]:
         _log.removeFilter(is_minor)
 
 
-def with_budget(final: Report, default: Report, gates: Gates, samples_searched: int) -> Report:
-    before = {layer.name: layer.treatment for layer in _layers(default)}
-    budget = Budget(
+def summarise(gates: Gates, default: Attempt, final: Attempt, samples_searched: int) -> Budget:
+    before = {layer.name: layer.treatment for layer in default.quantization.layers}
+    return Budget(
         target=_target(gates),
-        met=is_met(gates, final),
+        met=final.meets(gates),
         moved=[
             MovedLayer(name=layer.name, before=before[layer.name], after=layer.treatment)
-            for layer in _layers(final)
+            for layer in final.quantization.layers
             if layer.treatment != before[layer.name]
         ],
         samples_searched=samples_searched,
-        samples_reported=final.data.samples,
+        samples_reported=final.measured.data.samples,
     )
-    assert final.quantization is not None
-    made = final.quantization.model_copy(update={"budget": budget})
-    return final.model_copy(update={"quantization": made})
 
 
 @dataclass(frozen=True)
@@ -113,20 +121,14 @@ class BudgetSearch:
     stage: Callable[[ir.Model], AbstractContextManager[ModelFile]]
     """Gives a model a file for a while."""
 
-    def run(
-        self, default: ModelFile, report: Report, judged_on: Dataset, spare: Dataset | None
-    ) -> Found | None:
-        """`default` failed on `judged_on`, as `report` says. `spare` holds other samples."""
-        parts = self._parts(default, report, judged_on, spare)
+    def run(self, default: Attempt, judged_on: Dataset, spare: Dataset | None) -> Found | None:
+        """`default` failed on `judged_on`. `spare` holds other samples, used for calibration."""
+        parts = self._parts(default, judged_on, spare)
         if parts is None:
             return None
         comparison, first, unseen = parts
-        layers = _layers(report)
-        analysis = LayerAnalysis(self.context.model, default, self.options)
-        costs = (
-            analysis.run(comparison.dataset, seed=self.seed).layers if analysis.is_possible else []
-        )
-        del analysis
+        is_calibration = unseen is judged_on  # else the verdict's samples are like the search's
+        layers, costs = default.quantization.layers, self._costs(default, comparison.dataset)
         trials: dict[frozenset[tuple[str, Treatment]], tuple[_Trial, bool]] = {}
         step = _METRIC_STEP_DB if self._counts_answers else _SQNR_STEP_DB
         failures_db = [first.sqnr_db + (step if first.passed else 0)]
@@ -136,18 +138,17 @@ class BudgetSearch:
                 plan = make_plan(self.context, self._overrides(layers, moves))
                 with self.stage(emit(self.context, plan)) as staged:
                     trial = self._try(comparison, staged)
-                is_safe = all(gate.margin >= _safety(gate) for gate in trial.gates)
+                is_safe = all(g.margin >= _safety(g, is_calibration) for g in trial.gates)
                 # Luck can pass a gate on few samples, but hardly beats the SQNR of every failure.
                 is_doubtful = first.passed or not all(gate.decided for gate in trial.gates)
                 is_lucky = is_doubtful and trial.sqnr_db <= max(failures_db) < MAX_SQNR_DB
                 failures_db.extend([] if trial.passed else [trial.sqnr_db])
                 trials[key] = trial, is_safe and not is_lucky
-                _log.info("Tried moving %s: %s.", _count(moves), _findings(trial))
+                _log.info("Trial %d, %s: %s", len(trials), _count(moves), _findings(*trials[key]))
             return trials[key][1]
 
-        least = self.gates.int8_share and self.gates.int8_share / max(
-            report.coverage.int8_mac_fraction, 1e-9
-        )
+        share = max(default.measured.coverage.int8_mac_fraction, 1e-9)
+        least = self.gates.int8_share and self.gates.int8_share / share
         with progress.task("Searching for layers to move"):
             moves = Search(self._movable(layers, costs), holds, least).run()
         if not trials:
@@ -165,19 +166,22 @@ class BudgetSearch:
         return replace(self.gates, confidence=None, baseline=None, baseline_tolerance=None)
 
     def _parts(
-        self, default: ModelFile, report: Report, judged_on: Dataset, spare: Dataset | None
+        self, default: Attempt, judged_on: Dataset, spare: Dataset | None
     ) -> tuple[Comparison, _Trial, Dataset] | None:
         """What to search on, how the default does there, and what is left for the verdict."""
         most = _METRIC_SAMPLES if self._counts_answers else _SQNR_SAMPLES
+        can_split = len(judged_on) >= MIN_SAMPLES and self.gates.baseline is None
         if spare is not None:
             with suppress(QtoolError):  # it may lack the labels that a gate needs
                 comparison = self._comparison(spare.subset(draw(spare, most, self.seed)))
-                first = self._try(comparison, default)
-                wanted = judge_accuracy(self.gates, report)
-                is_alike = [gate.name for gate in first.gates] == [gate.name for gate in wanted]
-                if is_alike and not first.passed:
+                first = self._try(comparison, default.file)
+                verdict = judge_accuracy(self.gates, default.measured)
+                pairs = list(zip(first.gates, verdict, strict=True))
+                is_usable = not first.passed and all(a.name == b.name for a, b in pairs)
+                flatters = any(a.margin > b.margin + _safety(a) for a, b in pairs if not b.passed)
+                if is_usable and not (flatters and can_split):
                     return comparison, first, judged_on
-        if len(judged_on) < MIN_SAMPLES or self.gates.baseline is not None:
+        if not can_split:
             need = "--baseline needs all of them" if self.gates.baseline else "they are too few"
             _log.warning(
                 "Nothing was searched: no samples but the verdict's show the loss, and %s. "
@@ -188,7 +192,12 @@ class BudgetSearch:
         searched = draw(judged_on, min(most, len(judged_on) // 2), self.seed)
         unseen = sorted(set(range(len(judged_on))).difference(searched))
         comparison = self._comparison(judged_on.subset(searched))
-        return comparison, self._try(comparison, default), judged_on.subset(unseen)
+        return comparison, self._try(comparison, default.file), judged_on.subset(unseen)
+
+    def _costs(self, default: Attempt, dataset: Dataset) -> list[LayerCost]:
+        analysis = LayerAnalysis(self.context.model, default.file, self.options)
+        few = dataset.subset(draw(dataset, _RANKING_SAMPLES, self.seed))
+        return analysis.run(few, seed=self.seed).layers if analysis.is_possible else []
 
     def _comparison(self, dataset: Dataset) -> Comparison:
         gates = self._plain_gates
@@ -225,11 +234,13 @@ class BudgetSearch:
         ]
 
 
-def _safety(gate: GateResult) -> float:
+def _safety(gate: GateResult, is_calibration: bool = False) -> float:
     """The room that a gate needs on the search's samples, so as to hold on others too."""
-    doubt = float("inf") if gate.interval is None else (gate.interval[1] - gate.interval[0]) / 2
+    doubt = math.inf if gate.interval is None else (gate.interval[1] - gate.interval[0]) / 2
+    doubt *= math.sqrt(2)  # the verdict's samples err as well
     if gate.unit == "dB":
-        return min(max(doubt, _LEAST_MARGIN_DB), _MOST_MARGIN_DB)
+        margin = min(max(doubt, _LEAST_MARGIN_DB), _MOST_MARGIN_DB)
+        return margin + _CALIBRATION_MARGIN_DB * is_calibration
     allowance = gate.limit if gate.bound == "max" else 100 - gate.limit
     return min(doubt, max(allowance, 0) / 2)
 
@@ -238,10 +249,6 @@ def _activation_share(cost: LayerCost) -> float:
     if cost.weight_sqnr_db is None or cost.activation_sqnr_db is None:
         return 0.0
     return float(1 / (1 + 10 ** ((cost.activation_sqnr_db - cost.weight_sqnr_db) / 10)))
-
-
-def _layers(report: Report) -> list[PlannedLayer]:
-    return report.quantization.layers if report.quantization else []
 
 
 def _target(gates: Gates) -> str:
@@ -261,5 +268,6 @@ def _count(moves: Moves) -> str:
     )
 
 
-def _findings(trial: _Trial) -> str:
-    return ", ".join(f"{gate.subject} {quantity(gate.value, gate.unit)}" for gate in trial.gates)
+def _findings(trial: _Trial, holds: bool) -> str:
+    values = ", ".join(f"{gate.subject} {quantity(gate.value, gate.unit)}" for gate in trial.gates)
+    return f"{values} ({'holds' if holds else 'too close' if trial.passed else 'fails'})"

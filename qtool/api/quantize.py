@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from qtool.api import budget
+from qtool.api.budget import Attempt, BudgetSearch, Found, is_budget, summarise, warnings_withheld
 from qtool.api.describe import describe
 from qtool.api.keywords import gather
 from qtool.api.outputs import Outputs
@@ -41,7 +41,7 @@ from qtool.quantization.planner import check_options, make_plan
 from qtool.quantization.saved import read_plan, write_plan
 from qtool.quantization.selection import Overrides
 from qtool.report.build import build_report, planned_coverage
-from qtool.report.schema import Report
+from qtool.report.schema import Budget, Report
 from qtool.runtime import OrtSession
 
 if TYPE_CHECKING:
@@ -111,22 +111,20 @@ def quantize_with(request: Request) -> Report:
 
 def _quantize(request: Request, job: "_Job") -> Report:
     gates = request.gates
-    may_search = request.plan_options.search and job.saved is None and budget.is_budget(gates)
+    may_search = request.plan_options.search and job.saved is None and is_budget(gates)
     with job.built(job.saved.overrides if job.saved else {}) as (plan, staged):
         if not may_search:
-            return job.publish(plan, staged, job.report(plan, staged))
-        with budget.warnings_withheld():
-            default = job.report(plan, staged)
-        found = None if budget.is_met(gates, default) else job.search(staged, default)
+            return job.publish(plan, job.measure(plan, staged))
+        with warnings_withheld():
+            default = job.measure(plan, staged)
+        found = None if default.meets(gates) else job.search(default)
         if found is None:
-            for warning in default.warnings:
+            for warning in default.measured.warnings:
                 _log.warning("%s", warning)
-            return job.publish(plan, staged, budget.with_budget(default, default, gates, 0))
-    del plan, staged
+            return job.publish(plan, default, summarise(gates, default, default, 0))
     with job.built(found.overrides) as (plan, staged):
-        report = job.report(plan, staged, found.unseen)
-        report = budget.with_budget(report, default, gates, found.samples_searched)
-        return job.publish(plan, staged, report)
+        final = job.measure(plan, staged, found.unseen)
+        return job.publish(plan, final, summarise(gates, default, final, found.samples_searched))
 
 
 class _Job:
@@ -168,7 +166,7 @@ class _Job:
             _verify(staged, self.request, self.file, self._judged_on)
             yield plan, staged
 
-    def report(self, plan: Plan, staged: ModelFile, judged_on: Dataset | None = None) -> Report:
+    def measure(self, plan: Plan, staged: ModelFile, judged_on: Dataset | None = None) -> Attempt:
         request, dataset = self.request, judged_on or self._judged_on
         quantization = describe(self.context, plan, self._local_sqnrs(staged))
         planned = planned_coverage(quantization.layers)
@@ -188,31 +186,27 @@ class _Job:
                 planned=planned,
                 tally=passes.tally(cluster, comparison, staged),
             )
-        return build_report(
+        return Attempt(staged, quantization, measured)
+
+    def search(self, default: Attempt) -> Found | None:
+        options, gates = self.request.eval_options, self.request.gates
+        seed = self.request.data_options.seed
+        search = BudgetSearch(self.file, self.context, options, gates, seed, self.outputs.staged)
+        assert self._judged_on is not None
+        return search.run(default, self._judged_on, self.data if self._is_unseen else None)
+
+    def publish(self, plan: Plan, attempt: Attempt, budget: Budget | None = None) -> Report:
+        request = self.request
+        report = build_report(
             "quantize",
-            measured,
+            attempt.measured,
             request.gates,
             options=(request.data_options, request.eval_options, request.plan_options),
-            quantization=quantization,
-            next_steps=_next_steps(request, measured),
+            quantization=attempt.quantization.model_copy(update={"budget": budget}),
+            next_steps=_next_steps(request, attempt.measured),
         )
-
-    def search(self, default: ModelFile, report: Report) -> budget.Found | None:
-        request, stage = self.request, self.outputs.staged
-        search = budget.BudgetSearch(
-            self.file,
-            self.context,
-            request.eval_options,
-            request.gates,
-            request.data_options.seed,
-            stage,
-        )
-        assert self._judged_on is not None
-        return search.run(default, report, self._judged_on, self.data if self._is_unseen else None)
-
-    def publish(self, plan: Plan, staged: ModelFile, report: Report) -> Report:
         report = self.outputs.publish(
-            staged, report, lambda path: write_plan(path, self.request.options, plan)
+            attempt.file, report, lambda path: write_plan(path, request.options, plan)
         )
         if self._plan_path is not None and not report.passed:
             _log.warning("%s was not written, since a gate failed.", self._plan_path)

@@ -61,7 +61,15 @@ def _for_accuracy(report: Report) -> Iterator[str]:
         yield "Find the layers that cost most with `qtool eval --layers`."
     if not made or made.options.get("effort") != "high":
         yield "Spend longer on rounding with `qtool quantize --effort high`."
-    if not made or not made.budget:
+    if made and made.budget:
+        if not made.budget.met:
+            yield (
+                "Loosen the budget, give the search more samples, or let more of the work leave "
+                "int8, as with `--min-int8-share 25%`."
+            )
+    elif "plan" in report.options or "search" in report.options:
+        yield "Leave out `--plan` and `--no-search`, so that a budget can move layers."
+    else:
         yield (
             "Give `qtool quantize` a budget, `--max-drop` or `--min-sqnr`: it moves the fewest "
             "layers out of int8 that meet it."

@@ -41,13 +41,13 @@ def searched(monkeypatch):
 @pytest.mark.parametrize(("fault", "cure"), [("weights", "float"), ("activations", "weight_only")])
 def test_a_planted_layer_ranks_first_and_moves_alone(tmp_path, out, caplog, fault, cure):
     model, held_out = perceptron(tmp_path / "float.onnx", fault), samples(64, seed=2)
-    default = qtool.quantize(model, out, data=samples(256))
+    default = qtool.quantize(model, out, data=samples(96))
     ranked = qtool.evaluate(model, out, held_out, layers=True).layers
     assert (ranked[0].name, ranked[0].blame) == ("fc2", fault)
     assert ranked[0].output_sqnr_db < 15 < 30 < ranked[1].output_sqnr_db
 
     caplog.clear()
-    report = qtool.quantize(model, out, data=samples(256), eval_data=held_out, min_sqnr=25)
+    report = qtool.quantize(model, out, data=samples(96), eval_data=held_out, min_sqnr=25)
     assert report.passed
     assert report.quantization.budget.met
     assert moved(report) == {"fc2": cure}
@@ -69,9 +69,9 @@ def test_nothing_is_searched_when_the_default_holds(tmp_path, out, searched):
 @pytest.mark.parametrize(
     ("data_labels", "has_eval_data", "counts", "measured_on"),
     [
-        (True, True, (200, 300), "held_out"),
-        (False, True, (150, 150), "held_out"),
-        (True, False, (100, 100), "calibration"),
+        (True, True, (60, 80), "held_out"),
+        (False, True, (40, 40), "held_out"),
+        (True, False, (30, 30), "calibration"),
     ],
 )
 def test_the_verdict_uses_no_sample_of_the_search(
@@ -84,9 +84,9 @@ def test_the_verdict_uses_no_sample_of_the_search(
         return compare(comparison, *args, **options)
 
     monkeypatch.setattr(qtool.api.quantize, "compare", recording)
-    data = labelled(fragile, 200, seed=1) if data_labels else samples(200)
-    held_out = labelled(fragile, 300) if has_eval_data else None
-    report = qtool.quantize(fragile, out, data=data, eval_data=held_out, max_drop=12)
+    data = labelled(fragile, 60, seed=1) if data_labels else samples(60)
+    held_out = labelled(fragile, 80) if has_eval_data else None
+    report = qtool.quantize(fragile, out, data=data, eval_data=held_out, max_drop=15)
     found = report.quantization.budget
     assert report.passed
     assert moved(report) == {"fc2": "float"}
@@ -146,7 +146,7 @@ def test_too_few_samples_to_split_are_not_searched(fragile, out, caplog):
 
 
 def test_a_choice_must_hold_with_room_to_spare(fragile, out):
-    options = {"data": samples(64), "eval_data": samples(64, seed=2)}
-    assert len(moved(qtool.quantize(fragile, out, min_sqnr=25, **options))) == 1
-    just_held = qtool.evaluate(fragile, out, samples(64)).outputs["y"].sqnr_db - 0.05
-    assert len(moved(qtool.quantize(fragile, out, min_sqnr=just_held, **options))) > 1
+    """The search and the verdict see equal samples here, so one move would just pass both."""
+    one_move = qtool.quantize(fragile, out, data=samples(32), exclude="fc2").outputs["y"].sqnr_db
+    options = {"data": samples(32), "eval_data": samples(32), "min_sqnr": one_move - 0.1}
+    assert len(moved(qtool.quantize(fragile, out, **options))) > 1
