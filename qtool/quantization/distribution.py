@@ -19,7 +19,6 @@ Bins = tuple[Array, Array, Array]
 _UNSEEN_VALUES = 4.0
 _USUAL_TAIL_LENGTH = 0.5  # as a share of the channel's extent, where it cannot be measured
 _LEAST_CALLS = 8
-_K = 1.0
 _TAIL_BINS = 8
 _FEW_VALUES = 30
 _ROUNDING_NOISE = 1 / (12 * 255**2)
@@ -130,12 +129,12 @@ class Distribution:
 
 
 def _tail_length(call_ranges: Array, mean: Array) -> float:
-    """By how much a channel's loudest call tends to outdo the next loudest."""
+    """From how much a channel's loudest call tends to outdo the next loudest."""
     if len(call_ranges) < _LEAST_CALLS:
         return _USUAL_TAIL_LENGTH
     second, first = np.sort(np.abs(call_ranges - mean).max(1), axis=0)[-2:]
     gaps = (first - second) / np.maximum(second, np.median(first) / 4 + 1e-30)
-    return _K*min(float(np.sqrt(np.mean(gaps**2))), 1.0)
+    return min(float(np.sqrt(np.mean(gaps**2))) / 2, _USUAL_TAIL_LENGTH)
 
 
 def _extrapolate(statistics: TensorStatistics, mean: Array, length: float) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from qtool.quantization.placement import Placement
 from qtool.quantization.plan import LayerPlan, Plan, Treatment, Weights
 from qtool.quantization.selection import Overrides, left_out, select_layers
 from qtool.quantization.tables import plan_tables
+from qtool.signature import Array
 
 
 def check_options(context: Context) -> None:
@@ -79,10 +80,9 @@ def _rescale(context: Context, plan: Plan, overrides: Overrides, weight_share: f
     smooth(context, plan, frozen, {*overrides, *frozen}, weight_share)
 
 
-def _quantize_parameters(
-    context: Context, layer: Layer, layer_plan: LayerPlan, shared: dict[object, Weights]
-) -> None:
-    filters, bias = rounding.mapped_parameters(layer, layer_plan)
+def scales_for(
+    context: Context, layer: Layer, layer_plan: LayerPlan, filters: Array, bias: Array | None
+) -> Array:
     scale = rounding.weight_scales(
         filters,
         pair_safe=context.target.pair_safe and layer_plan.treatment.is_integer,
@@ -94,6 +94,14 @@ def _quantize_parameters(
     )
     if layer.op_type == "ConvTranspose" and scale.ndim:  # its groups share the weight's axis 1
         scale = np.tile(scale.reshape(len(filters), -1).max(0), len(filters))
+    return scale
+
+
+def _quantize_parameters(
+    context: Context, layer: Layer, layer_plan: LayerPlan, shared: dict[object, Weights]
+) -> None:
+    filters, bias = rounding.mapped_parameters(layer, layer_plan)
+    scale = scales_for(context, layer, layer_plan, filters, bias)
     key = (layer.node.inputs[1], layer.output_axis, filters.shape, scale.tobytes())
     maps = (layer_plan.input_map, layer_plan.output_map)
     if (key, maps) not in shared:

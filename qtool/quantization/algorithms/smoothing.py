@@ -33,6 +33,8 @@ _MUL_COST_DB = 0.3
 _MUL_BEFORE_CONV_COST_DB = 4.0
 _SUB_COST_DB = 0.7
 _DYNAMIC_COST_DB = 1.0
+# One dynamic classifier would make a whole convolutional network's results depend on the batch.
+_DYNAMIC_AMONG_CONVS_COST_DB = 8.0
 
 _Slot = tuple[ir.Node, int]
 
@@ -53,6 +55,9 @@ def smooth(
     context: Context, plan: Plan, frozen: Collection[str], decided: Collection[str], share: float
 ) -> None:
     """`frozen` layers keep their input as it is, and `decided` ones their treatment."""
+    conv_count = sum(layer.is_conv for layer in context.layers)
+    mostly_convs = 2 * conv_count >= len(context.layers)
+    dynamic_cost = _DYNAMIC_AMONG_CONVS_COST_DB if mostly_convs else _DYNAMIC_COST_DB
     for layers in _groups(context, plan):
         inputs = {layer.input: context.input_of(layer) for layer in layers}
         tensors = [tensor for tensor in inputs.values() if tensor is not None]
@@ -86,7 +91,7 @@ def smooth(
                 choices[treatment] = _choose(model, layers, norm)
         if len(choices) == 2:
             gain = gain_db(choices[Treatment.STATIC], choices[Treatment.DYNAMIC])
-            for layer_plan in plans if gain >= _DYNAMIC_COST_DB else ():
+            for layer_plan in plans if gain >= dynamic_cost else ():
                 layer_plan.treatment = Treatment.DYNAMIC
                 layer_plan.reason = f"its range varies by sample: dynamic ranges gain {gain:.1f} dB"
         if not is_fixed:

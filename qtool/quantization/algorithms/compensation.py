@@ -1,0 +1,66 @@
+"""Error-compensated rounding, after GPTQ (Frantar et al., 2022), within the pair bound.
+
+Weights are rounded one input at a time. The inputs are correlated, so the weights not yet rounded
+can take up much of the error made so far.
+"""
+
+import numpy as np
+
+from qtool.quantization.algorithms.rounding import WEIGHT_LIMIT
+from qtool.quantization.pairs import PAIR_LIMIT, pair_positions
+from qtool.quantization.plan import Weights
+from qtool.signature import Array
+
+_BLOCK = 64
+_LEAST_SHRINKAGE = 0.01
+_SHRINKAGE = 0.25
+
+
+def regularised(covariance: Array, rows: int) -> Array:
+    """Correlations measured on few rows are partly chance, so they are shrunk towards zero."""
+    depth = covariance.shape[-1]
+    shrinkage = max(_SHRINKAGE * depth / (depth + rows), _LEAST_SHRINKAGE)
+    variance = np.maximum(np.einsum("gkk->gk", covariance), 0).astype(np.float64)
+    matrix = covariance.astype(np.float64)
+    matrix *= 1 - shrinkage
+    # An input that was silent here may not always be.
+    floor = _LEAST_SHRINKAGE * np.median(variance, axis=1, keepdims=True)
+    np.einsum("gkk->gk", matrix)[:] = (
+        variance + floor + 1e-6 * variance.max(1, keepdims=True) + 1e-30
+    )
+    return matrix
+
+
+def round_compensated(filters: Array, scale: Array, matrix: Array, *, pair_safe: bool) -> Weights:
+    groups, outputs, _, _ = filters.shape
+    # The loudest inputs go first, while many others can still make up for them.
+    order = np.argsort(np.einsum("gkk->k", matrix), kind="stable")
+    factor = np.linalg.cholesky(matrix[:, order[:, None], order])
+    feedback = (
+        (factor / np.einsum("gkk->gk", factor)[:, None]).swapaxes(1, 2).astype(np.float32, "C")
+    )
+    steps = np.broadcast_to(scale, groups * outputs).reshape(groups, 1, outputs)
+    exact = np.ascontiguousarray(
+        filters.reshape(groups, outputs, -1).swapaxes(1, 2)[:, order] / steps
+    )
+    codes, errors = np.zeros_like(exact), np.zeros_like(exact)
+    partners = _earlier_partners(filters.shape, order) if pair_safe else {}
+    for end in range(len(order), 0, -_BLOCK):
+        start = max(end - _BLOCK, 0)
+        wanted = exact[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
+        for k in range(end - 1, start - 1, -1):
+            nearby = feedback[:, k, None, k + 1 : end] @ errors[:, k + 1 : end]
+            code = np.rint(wanted[:, k - start] + nearby[:, 0]).clip(-WEIGHT_LIMIT, WEIGHT_LIMIT)
+            for partner in partners.get(k, ()):
+                code = code.clip(-PAIR_LIMIT - codes[:, partner], PAIR_LIMIT - codes[:, partner])
+            codes[:, k], errors[:, k] = code, exact[:, k] - code
+    restored = codes.astype(np.int8)[:, np.argsort(order)].swapaxes(1, 2)
+    return Weights(restored.reshape(filters.shape), scale)
+
+
+def _earlier_partners(shape: tuple[int, ...], order: Array) -> dict[int, list[int]]:
+    """For each place in `order`, the places of its pair partners that are rounded before it."""
+    partners: dict[int, list[int]] = {}
+    for later, earlier in np.sort(np.argsort(order)[pair_positions(shape)], axis=0).T.tolist():
+        partners.setdefault(later, []).append(earlier)
+    return partners

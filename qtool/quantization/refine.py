@@ -1,0 +1,164 @@
+"""`--effort high`: better plans from the samples themselves, and a measured choice among them."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from qtool import progress
+from qtool.calibration.probe import real_samples, real_tokens
+from qtool.data.dataset import Batch, Dataset
+from qtool.graph.layers import Layer
+from qtool.graph.save import open_in_ort
+from qtool.quantization.algorithms import compensation, rounding
+from qtool.quantization.algorithms.noise import decibels
+from qtool.quantization.context import Context
+from qtool.quantization.covariance import Covariance, covariances
+from qtool.quantization.emit import emit
+from qtool.quantization.plan import Plan, TablePlan, Treatment
+from qtool.quantization.planner import make_plan, scales_for
+from qtool.quantization.selection import Overrides, can_be_dynamic
+from qtool.runtime import OrtSession
+from qtool.signature import Array
+
+_WEIGHT_NOISE_LEFT = 0.5
+_MAX_DEPTH = 1 << 14  # the covariance of a deeper filter would take over a gigabyte
+_KEPT_OUTPUT_VALUES = 1 << 26
+_ALL_DYNAMIC_COST_DB = 0.3
+
+_log = logging.getLogger("qtool")
+
+
+def refine(
+    context: Context,
+    dataset: Dataset,
+    overrides: Overrides | None = None,
+    *,
+    threads: int | None = None,
+    op_libraries: Sequence[Path] = (),
+) -> Plan:
+    """The default plan competes too, so the result is never worse on these samples."""
+    overrides = overrides or {}
+    plans = {"compensated rounding": make_plan(context, overrides, weight_share=_WEIGHT_NOISE_LEFT)}
+    if wider := _all_dynamic(context, plans["compensated rounding"], overrides):
+        plans["compensated rounding and dynamic ranges"] = make_plan(
+            context, wider, weight_share=_WEIGHT_NOISE_LEFT
+        )
+    uses = Counter(layer.node.inputs[1] for layer in context.layers)
+    layers = [x for x in context.layers if uses[x.node.inputs[1]] == 1 and _can_compensate(x)]
+    layers = [x for x in layers if any(plan.layers[x.name].weights for plan in plans.values())]
+    for layer, covariance in covariances(context, layers, dataset, threads, op_libraries):
+        for plan in plans.values():
+            _compensate(context, plan, layer, covariance)
+    plans = {"default rounding": make_plan(context, overrides), **plans}
+    judge, scores = _Judge(context, dataset, threads, op_libraries), {}
+    for name, plan in plans.items():
+        scores[name] = judge.sqnr_db(plan)
+        _log.info("With %s: %.1f dB on the samples.", name, scores[name])
+    best = max(plans, key=lambda name: scores[name] - _ALL_DYNAMIC_COST_DB * ("dynamic" in name))
+    return plans[best]
+
+
+def _all_dynamic(context: Context, plan: Plan, overrides: Overrides) -> Overrides | None:
+    """Worth a try in a model that has dynamic layers already, since its results depend on the batch."""
+    treatments = {layer.treatment for layer in plan.layers.values()}
+    if context.options.activations != "auto" or Treatment.DYNAMIC not in treatments:
+        return None
+    moved = {
+        layer.name: (Treatment.DYNAMIC, "dynamic ranges measured better")
+        for layer in context.layers
+        if can_be_dynamic(context, layer) and layer.name not in {*overrides, *plan.byte_inputs}
+    }
+    changes = any(plan.layers[name].treatment is Treatment.STATIC for name in moved)
+    return {**moved, **overrides} if changes else None
+
+
+def _can_compensate(layer: Layer) -> bool:
+    _, _, inputs, taps = layer.filter_shape
+    return layer.op_type != "ConvTranspose" and not layer.is_stacked and inputs * taps <= _MAX_DEPTH
+
+
+def _compensate(context: Context, plan: Plan, layer: Layer, covariance: Covariance) -> None:
+    layer_plan = plan.layers[layer.name]
+    if layer_plan.weights is None:
+        return
+    filters, bias = rounding.mapped_parameters(layer, layer_plan)
+    groups, _, _, taps = filters.shape
+
+    def by_position(channels: Array) -> Array:
+        return np.repeat(channels, taps).reshape(groups, -1)
+
+    mean, matrix = covariance.mean, covariance.matrix
+    if (held := layer_plan.input_map) is not None:
+        factor = 1 / by_position(held.scale)
+        mean = (mean - by_position(held.shift)) * factor
+        matrix = matrix * factor[:, :, None] * factor[:, None, :]
+    matrix = compensation.regularised(matrix, covariance.rows)
+    tables = [name for name, table in plan.tables.items() if table.weights is layer_plan.weights]
+    scale = scales_for(context, layer, layer_plan, filters, bias)
+    pair_safe = context.target.pair_safe and layer_plan.treatment.is_integer
+    try:
+        weights = compensation.round_compensated(filters, scale, matrix, pair_safe=pair_safe)
+    except np.linalg.LinAlgError:
+        return  # the layer keeps its plain rounding
+    layer_plan.weights = weights
+    if context.options.bias_correction:
+        layer_plan.bias = rounding.corrected_bias(filters, bias, weights, mean)
+    plan.tables.update(dict.fromkeys(tables, TablePlan(weights, layer_plan.input_map)))
+
+
+class _Judge:
+    """Measures plans against the float model's outputs, or an even part of very large ones."""
+
+    def __init__(
+        self, context: Context, dataset: Dataset, threads: int | None, op_libraries: Sequence[Path]
+    ) -> None:
+        self._context, self._dataset = context, dataset
+        self._threads, self._op_libraries = threads, op_libraries
+        session = open_in_ort(context.model, threads=threads, op_libraries=op_libraries)
+        with progress.task("Running the float model", len(dataset)) as advance:
+            self._expected = []
+            for batch in dataset.batches(1):
+                self._expected.append(self._outputs(session, batch))
+                advance(batch.count)
+
+    def sqnr_db(self, plan: Plan) -> float:
+        """Of the worst output."""
+        model = emit(self._context, replace(plan, inputs={}, outputs={}))
+        session = open_in_ort(
+            model,
+            threads=self._threads,
+            op_libraries=self._op_libraries,
+            # Weights that are not pair-safe would saturate here, though not where they will run.
+            config={"session.x64quantprecision": str(int(not self._context.target.pair_safe))},
+        )
+        signal: dict[str, float] = {}
+        noise: dict[str, float] = {}
+        with progress.task("Measuring a plan", len(self._dataset)) as advance:
+            for batch, expected in zip(self._dataset.batches(1), self._expected, strict=True):
+                outputs = self._outputs(session, batch)
+                for name in expected:
+                    actual = outputs.get(name, np.zeros(0))
+                    power = float(np.square(expected[name], dtype=np.float64).sum())
+                    error = power
+                    if actual.shape == expected[name].shape:
+                        error = float(np.square(actual - expected[name], dtype=np.float64).sum())
+                    signal[name] = signal.get(name, 0) + power
+                    noise[name] = noise.get(name, 0) + error
+                advance(batch.count)
+        return min((decibels(signal[name]) - decibels(noise[name]) for name in signal), default=0)
+
+    def _outputs(self, session: OrtSession, batch: Batch) -> dict[str, Array]:
+        outputs = session.run(batch.feeds)
+        limit, kept = max(_KEPT_OUTPUT_VALUES // len(self._dataset) // len(outputs), 1), {}
+        for name, output in outputs.items():
+            if isinstance(output, np.ndarray) and output.dtype.kind in "fiub" and output.size:
+                values = real_tokens(real_samples(output, batch), -1, batch).ravel()
+                # An odd stride does not keep meeting the same channels.
+                kept[name] = np.nan_to_num(
+                    values[:: values.size // limit | 1].astype(np.float32), posinf=0, neginf=0
+                )
+        return kept
