@@ -38,6 +38,7 @@ from qtool.quantization.emit import emit
 from qtool.quantization.options import PlanOptions, QuantizeOptions
 from qtool.quantization.plan import Plan, Treatment
 from qtool.quantization.planner import check_options, make_plan
+from qtool.quantization.refine import refine
 from qtool.quantization.saved import read_plan, write_plan
 from qtool.quantization.selection import Overrides
 from qtool.report.build import build_report, planned_coverage
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from qtool.cluster.connection import Cluster
 
 QUICK_CHECK_SAMPLES = 32
+HIGH_EFFORT_SAMPLES = 512
 LOCAL_SQNR_MAX_BYTES = 1 << 30
 
 _log = logging.getLogger("qtool")
@@ -158,7 +160,7 @@ class _Job:
 
     @contextmanager
     def built(self, overrides: Overrides) -> Iterator[tuple[Plan, ModelFile]]:
-        plan = make_plan(self.context, overrides)
+        plan = self._plan(overrides)
         _check_is_useful(plan, self.file)
         if self.saved:
             self.saved.check_followed(self.context, plan)
@@ -211,6 +213,18 @@ class _Job:
         if self._plan_path is not None and not report.passed:
             _log.warning("%s was not written, since a gate failed.", self._plan_path)
         return report
+
+    def _plan(self, overrides: Overrides) -> Plan:
+        if self.request.options.effort != "high" or self.data is None:
+            return make_plan(self.context, overrides)
+        samples, options = spread(self.data, HIGH_EFFORT_SAMPLES), self.request.eval_options
+        return refine(
+            self.context,
+            samples,
+            overrides,
+            threads=options.threads,
+            op_libraries=options.op_libraries,
+        )
 
     def _local_sqnrs(self, staged: ModelFile) -> dict[str, float | None]:
         dataset = self.data or self.held_out

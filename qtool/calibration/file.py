@@ -1,4 +1,4 @@
-"""The calibration file: a zip of one JSON header and five `.npy` arrays. See docs/formats.md."""
+"""The calibration file: a zip of one JSON header and six `.npy` arrays. See docs/formats.md."""
 
 import json
 import zipfile
@@ -115,6 +115,7 @@ def _layout(header: _Header) -> dict[str, tuple[str, tuple[int, ...]]]:
     return {
         "low": ("<f4", (channels,)),
         "high": ("<f4", (channels,)),
+        "runners_up": ("<f4", (channels, 2)),
         "sums": ("<i8", (channels, 2, LIMBS)),
         "counts": ("<i8", (channels, 2, BINS)),
         "call_ranges": ("<f4", (per_call,)),
@@ -156,7 +157,15 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
             raise ValueError(f"the statistics of {name!r} are impossible")
         calls = dict(zip(entry.calls, ranges, strict=True))
         calibration.tensors[name] = TensorStatistics(
-            entry.axis, low, high, sums, counts, entry.elements, entry.finite, calls
+            entry.axis,
+            low,
+            high,
+            arrays["runners_up"][rows],
+            sums,
+            counts,
+            entry.elements,
+            entry.finite,
+            calls,
         )
         start, call_ranges = rows.stop, call_ranges[size:]
     return calibration

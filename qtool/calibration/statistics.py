@@ -19,6 +19,8 @@ class TensorStatistics:
     """The channel axis, counted from the end. With None, the whole tensor is one channel."""
     low: Array
     high: Array
+    runners_up: Array
+    """(channel, 2): the second lowest low and second highest high among the calls."""
     sums: Array
     """Exact accumulators (channel, 2, limb) of the values and of their squares."""
     counts: Array
@@ -35,6 +37,7 @@ class TensorStatistics:
             axis,
             low=np.full(channels, np.inf, np.float32),
             high=np.full(channels, -np.inf, np.float32),
+            runners_up=np.tile(np.array([np.inf, -np.inf], np.float32), (channels, 1)),
             sums=np.zeros((channels, 2, exact_sum.LIMBS), np.int64),
             counts=np.zeros((channels, 2, BINS), np.int64),
         )
@@ -61,6 +64,7 @@ class TensorStatistics:
         if not np.isfinite(moments).all():
             self.finite = False
             return
+        self._rank(moments[0], moments[1])
         self._widen(moments[0], moments[1])
         exact_sum.add(self.sums, np.ascontiguousarray(moments[2:].T))
         count_bins(x, self.top_keys, self.counts)
@@ -77,6 +81,8 @@ class TensorStatistics:
         if (self.axis, self.channels) != (other.axis, other.channels):
             self._pool_channels()
             other._pool_channels()
+        self._rank(*other.runners_up.T, is_second=True)
+        self._rank(other.low, other.high)
         self._widen(other.low, other.high)
         other._widen(self.low, self.high)
         self.sums += other.sums
@@ -93,6 +99,16 @@ class TensorStatistics:
 
     def _keep(self, ranges: dict[int, Array]) -> None:
         self.call_ranges = dict(sorted({**self.call_ranges, **ranges}.items())[:KEPT_CALLS])
+
+    def _rank(self, low: Array, high: Array, *, is_second: bool = False) -> None:
+        """Enter extremes for second place, which goes to the loser against the current first."""
+        if self.axis is None:
+            return  # they tell how channels may change places, and one channel cannot
+        if not is_second:
+            low, high = np.maximum(low, self.low), np.minimum(high, self.high)
+        lows, highs = self.runners_up.T
+        both = np.minimum(lows, low), np.maximum(highs, high)
+        self.runners_up = np.stack(both, axis=1) + np.float32(0)
 
     def _widen(self, low: Array, high: Array) -> None:
         """Extend the ranges, sliding each histogram's window up to its channel's new top."""
@@ -112,6 +128,7 @@ class TensorStatistics:
         """For a tensor whose channel count turns out to vary."""
         self._widen(self.low.min(keepdims=True), self.high.max(keepdims=True))
         self.axis, self.low, self.high = None, self.low[:1], self.high[:1]
+        self.runners_up = self.empty(None, 1).runners_up
         self.sums, self.counts = self.sums.sum(0)[None], self.counts.sum(0)[None]
         self.call_ranges = {
             call: np.array([[low.min()], [high.max()]])

@@ -17,10 +17,8 @@ Bins = tuple[Array, Array, Array]
 # New data exceeds what calibration saw in each channel. As many new samples again are taken to put
 # this many values beyond each end, in an exponential tail.
 _UNSEEN_VALUES = 4.0
-_USUAL_TAIL_LENGTH = 0.5  # as a share of the channel's extent, where it cannot be measured
-_LEAST_CALLS = 8
+_PEERS = 64  # channels of like size, whose tails are measured together
 _TAIL_BINS = 8
-_FEW_VALUES = 30
 _ROUNDING_NOISE = 1 / (12 * 255**2)
 
 
@@ -57,7 +55,7 @@ class Distribution:
             np.maximum(power - mean**2, 0),
             1 - statistics.counts[:, :, 0].sum(1) / counts,
             calls.astype(np.float64),
-            *_extrapolate(statistics, mean, _tail_length(calls, mean)),
+            *_extrapolate(statistics, mean),
             statistics,
         )
 
@@ -128,22 +126,30 @@ class Distribution:
         return shares
 
 
-def _tail_length(call_ranges: Array, mean: Array) -> float:
-    """From how much a channel's loudest call tends to outdo the next loudest."""
-    if len(call_ranges) < _LEAST_CALLS:
-        return _USUAL_TAIL_LENGTH
-    second, first = np.sort(np.abs(call_ranges - mean).max(1), axis=0)[-2:]
-    gaps = (first - second) / np.maximum(second, np.median(first) / 4 + 1e-30)
-    return min(float(np.sqrt(np.mean(gaps**2))) / 2, _USUAL_TAIL_LENGTH)
-
-
-def _extrapolate(statistics: TensorStatistics, mean: Array, length: float) -> tuple[Array, Array]:
+def _extrapolate(statistics: TensorStatistics, mean: Array) -> tuple[Array, Array]:
     ends = np.array([statistics.low, statistics.high], np.float64)
-    seen = statistics.counts[:, :, 1:].sum((1, 2))
-    spans = np.abs(ends - mean)
-    # A channel that hardly ever spoke may yet be as loud as the others.
-    spans = np.maximum(spans, np.median(spans, axis=1, keepdims=True) * np.exp(-seen / _FEW_VALUES))
-    tails = length * spans * [[-1], [1]]
-    clipping = 2 * _UNSEEN_VALUES * length**2 / np.maximum(seen, 1)
-    lengths = np.log(np.maximum(clipping / _ROUNDING_NOISE, 1))
-    return tails, np.clip(ends + lengths * tails, ends[0].min(), ends[1].max())
+    # With a single call there is no runner-up, and nothing says that the next stays in range.
+    seconds = np.where(np.isfinite(statistics.runners_up.T), statistics.runners_up.T, mean)
+    sides = np.array([[-1], [1]])
+    spans, earlier = (np.maximum(sides * (values - mean), 0) for values in (ends, seconds))
+    tails = np.array([_tail_lengths(*side) for side in zip(spans, earlier, strict=True)])
+    seen = np.maximum(statistics.counts[:, :, 1:].sum((1, 2)), 1)
+    rounding = _ROUNDING_NOISE * (ends[1] - ends[0] + tails.sum(0)) ** 2 + 1e-300
+    lengths = np.log(np.maximum(2 * _UNSEEN_VALUES * tails**2 / seen / rounding, 1))
+    return sides * tails, np.clip(ends + sides * lengths * tails, ends[0].min(), ends[1].max())
+
+
+def _tail_lengths(spans: Array, earlier: Array) -> Array:
+    """Leave-one-out: the loudest call outdid the next by as much as a new call may outdo it.
+
+    This is measured apart for channels of each size, since the quiet ones surprise the most.
+    """
+    peers = np.array_split(np.argsort(earlier, kind="stable"), np.clip(len(spans) // _PEERS, 1, 8))
+    sizes = np.maximum([np.median(earlier[group]) for group in peers], 1e-6 * spans.max() + 1e-30)
+    growth = [
+        np.sqrt(np.mean(((spans - earlier)[group] / np.maximum(earlier[group], size)) ** 2))
+        for group, size in zip(peers, sizes, strict=True)
+    ]
+    at = np.log(np.maximum(spans, sizes[0]))
+    tails: Array = np.exp(at + np.interp(at, np.log(sizes), np.log(np.add(growth, 1e-9))))
+    return np.minimum(tails, spans.max())

@@ -135,12 +135,12 @@ class Placement:
             return
         if self.visible_bounds(value) != _UNBOUNDED or not self._context.options.per_channel:
             return
-        extent = np.maximum(-distribution.low, distribution.high)
+        extent = np.abs(distribution.reach).max(0)
         if not extent.any():
             return
         weakest = float(distribution.power[extent > 0].min())
         if decibels(weakest / _rounding_noise(full_range(distribution))) < _EVEN_CHANNELS_DB:
-            scale = np.minimum(2 * np.where(extent > 0, extent, extent.max()) / extent.max(), 1)
+            scale = np.where(extent > 0, extent / extent.max(), 1)
             channel_map = ChannelMap.near(np.maximum(scale, 2.0**-20))
             self._plan.maps[name] = self._plan.layers[layer.name].output_map = channel_map
             self._plan.restored.add(name)

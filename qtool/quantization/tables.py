@@ -9,12 +9,13 @@ from qtool.graph.layers import Layer
 from qtool.graph.query import attribute, is_op, weight_of
 from qtool.quantization.algorithms.rounding import round_to_nearest, weight_scales
 from qtool.quantization.context import Context
-from qtool.quantization.plan import LayerPlan, Plan, TablePlan, Treatment
+from qtool.quantization.plan import ChannelMap, LayerPlan, Plan, TablePlan, Treatment
 from qtool.quantization.selection import Overrides
 
 # Smaller tables, as for positions, add their error to every token and save next to nothing.
 _LEAST_SHARE_OF_WEIGHTS = 0.02
 _LEAST_WIDTH = 8  # each row's scale takes four bytes
+_UNEVEN_COLUMNS = 2.0
 
 
 def plan_tables(
@@ -49,8 +50,15 @@ def _why_float(context: Context, table: ir.TensorProtocol, total: int) -> str:
 
 
 def _own(table: ir.TensorProtocol) -> TablePlan:
-    rows = table.numpy()[None, :, :, None]
-    return TablePlan(round_to_nearest(rows, weight_scales(rows, pair_safe=False, per_channel=True)))
+    """Frequent tokens tend to have a few huge columns, which a scale for each column tames."""
+    rows, column_map = table.numpy()[None, :, :, None], None
+    peaks = np.maximum(rows.max((0, 1, 3)), -rows.min((0, 1, 3)))
+    usual = float(np.median(peaks))
+    if peaks.max() > _UNEVEN_COLUMNS * usual > 0:
+        column_map = ChannelMap.near(np.sqrt(usual / np.maximum(peaks, usual / 16)))
+        rows = rows * column_map.scale[:, None]
+    scale = weight_scales(rows, pair_safe=False, per_channel=True)
+    return TablePlan(round_to_nearest(rows, scale), column_map)
 
 
 def _tied(context: Context, plan: Plan, table: ir.TensorProtocol) -> tuple[TablePlan, str] | None:

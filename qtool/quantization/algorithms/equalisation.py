@@ -18,7 +18,7 @@ from qtool.quantization.algorithms.noise import NoiseModel, Reader, gain_db
 from qtool.quantization.context import Context
 from qtool.quantization.plan import Plan, Treatment
 
-_LEAST_GAIN_DB = 4.0
+_LEAST_GAIN_DB = 0.5
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 
 
