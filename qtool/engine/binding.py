@@ -22,7 +22,7 @@ def bind_step(backend: Backend, step: Step, array_of: Callable[[View], Array]) -
     if step.kernel == "elementwise":
         op, operands = spec["op"], inputs.values()
         if ufunc := elementwise.ufunc_for(op, out.dtype, len(operands)):
-            return Kernel(f"numpy {op}", partial(ufunc, *operands, out=out))
+            return backend.ufunc(ufunc, list(operands), out)
         compute = partial(elementwise.evaluate, op, spec["attrs"], *operands)
         return Kernel(f"numpy {op}", lambda: np.copyto(out, compute()))
     bind = spec.pop("layer").bind if step.kernel == "layer" else getattr(backend, step.kernel)

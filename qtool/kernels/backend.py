@@ -78,6 +78,10 @@ class Backend(ABC):
         """Broadcast and cast as NumPy does."""
         return Kernel("numpy copy", partial(np.copyto, out, x, "unsafe"))
 
+    def ufunc(self, function: np.ufunc, operands: Sequence[Array], out: Array) -> Kernel:
+        """One of NumPy's element-wise functions, with NumPy's results."""
+        return Kernel(f"numpy {function.__name__}", partial(function, *operands, out=out))
+
     @abstractmethod
     def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:
         """Prepare `(x - zero point) @ (weights - zero point)`."""

@@ -287,6 +287,18 @@ def add_multiply_and_lookup(backend, draw):
     backend.lookup(a, draw.out(shape, table.dtype), table)()
 
 
+@case(24)
+def casts_and_plain_arithmetic(backend, draw):
+    shape, dtype = any_shape(draw), draw.pick(np.uint8, np.int8, np.int32)
+    whole = draw.placed(draw.rng.integers(-(2**31), 2**31, shape).astype(dtype))
+    backend.copy(whole, draw.out(shape, draw.pick(np.uint8, np.int8, np.int32, np.float32)))()
+    backend.ufunc(draw.pick(np.add, np.multiply), [whole, whole[..., :1]], draw.out(shape, dtype))()
+    reals = [draw.reals(shape, special=True), draw.reals(shape[-1:], special=True)]
+    with np.errstate(all="ignore"):
+        for function in (np.subtract, np.multiply, np.divide, np.maximum):
+            backend.ufunc(function, reals, draw.out(shape, np.float32))()
+
+
 @case(60)
 def pooling(backend, draw):
     window, image = draw.window(draw.pick(1, 2, 2, 3), pooling=True)

@@ -17,6 +17,8 @@ from qtool.kernels.xla.floats import narrow, single, widen
 from qtool.kernels.xla.layers import XlaLayer
 from qtool.kernels.xla.program import Op, Program
 
+_EXACT_UFUNCS = {np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum, np.sqrt}
+
 
 class XlaBackend(ReferenceBackend):
     """The reference checks every kernel's arguments, and looks embeddings up on the host."""
@@ -79,6 +81,17 @@ class XlaBackend(ReferenceBackend):
                 host, out, lambda x: jnp.broadcast_to(x.astype(out.dtype), out.shape), x
             )
         return host  # XLA and NumPy cast floats differently out of range
+
+    def ufunc(self, function: np.ufunc, operands: Sequence[Array], out: Array) -> Kernel:
+        host = super().ufunc(function, operands, out)
+        if function not in _EXACT_UFUNCS or any(x.dtype != out.dtype for x in operands):
+            return host
+        twin = getattr(jnp, function.__name__)
+        if out.dtype == np.float32:
+            return self._kernel(
+                host, out, lambda *xs: narrow(single(twin(*map(widen, xs)))), *operands
+            )
+        return self._kernel(host, out, twin, *operands) if out.dtype.kind in "iu" else host
 
     def quantize(self, x: Array, out: Array, spec: Quantize) -> Kernel:
         checked = super().quantize(x, out, spec)
