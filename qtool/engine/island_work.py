@@ -87,6 +87,8 @@ def _plain(first: list[int], second: list[int], result: list[int]) -> int:
 
 _CONTRIB: dict[str, Callable[[list[int], list[int], list[int]], int]] = {
     "Attention": lambda x, y, out: (_projected_attention if len(y) == 2 else _attention)(x, y, out),
+    "DynamicQuantizeLSTM": lambda x, w, out: prod(x[:-1]) * w[0] * w[2] * (w[1] + w[2] // 4),
+    "FusedGemm": _plain,
     "FusedMatMul": _plain,
     "MatMulNBits": _plain,
     "MultiHeadAttention": _attention,

@@ -69,8 +69,8 @@ class Program:
 
 def find_products(graph: Graph, backend: Backend) -> None:
     """The first rewrites, after which every int8 layer is a "qtool:Conv" or a "qtool:MatMul"."""
-    fold.merge_duplicates(graph)
     standardise(graph)
+    fold.merge_duplicates(graph)
     if graph.has_own_nodes:
         fold.fold_constants(graph, backend, own=[QUANTIZE])
         codes.sink_dequantize(graph)

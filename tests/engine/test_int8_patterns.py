@@ -211,3 +211,10 @@ def test_sixteen_bit_codes_are_left_to_onnx_runtime():
         **PARAMETERS,
     )
     assert compare(model, {"x": floats(2, 6)}).coverage().int8_mac_fraction == 0
+
+
+def test_a_quantize_repeated_for_each_reader_still_joins_the_layer():
+    body = f"""{WEIGHTS}  c = Conv (xf, wf, b)
+        p = QuantizeLinear (c, t, u)  pf = DequantizeLinear (p, t, u)
+        q = QuantizeLinear (c, t, u)  qf = DequantizeLinear (q, t, u)  r = Mul (pf, qf)"""
+    compare(between_codes(body, w=weights(8, 8, 1, 1)), IMAGE, steps=1, atol=1)

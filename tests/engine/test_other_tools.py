@@ -14,6 +14,7 @@ from tests.engine.models import (
     compare,
     floats,
     kernels_of,
+    open_session,
     oracle,
     parse,
     scales,
@@ -92,3 +93,21 @@ def test_contrib_operator(body, atol):
     )
     coverage = compare(model, {"x": floats(2, 5, 8)}, atol=atol).coverage()
     assert coverage.int8_macs == (2 * 5 * 8 * 24 if " w," in body else 0)
+
+
+def test_int8_left_in_an_island_does_not_saturate():
+    def lstm(code, zero):
+        return parse(
+            """(float[3,1,64] x) => (float[] y) { y = com.microsoft.DynamicQuantizeLSTM
+                <hidden_size = 32> (x, w, r, , , , , , s, z, s, rz) }""",
+            w=np.full((1, 64, 128), code),
+            r=np.full((1, 32, 128), code),
+            s=[1e-4],
+            z=[zero],
+            rz=[zero],
+        )
+
+    feeds, session = {"x": 1 + floats(3, 1, 64) / 10}, open_session(lstm(np.int8(127), np.int8(0)))
+    exact = oracle(lstm(np.uint8(255), np.uint8(128)), feeds)["y"]
+    np.testing.assert_allclose(session.run(feeds)["y"], exact, rtol=1e-5)
+    assert session.coverage().total_macs == 3 * 128 * (64 + 32)

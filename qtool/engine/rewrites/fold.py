@@ -6,6 +6,7 @@ import numpy as np
 
 from qtool.engine.graph import Graph
 from qtool.engine.lower import can_lower, lower_nodes
+from qtool.engine.ops.products import PRODUCTS
 from qtool.engine.steps import Builder
 from qtool.engine.view import Value
 from qtool.kernels import Backend
@@ -46,13 +47,13 @@ def merge_duplicates(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.op == "Identity":
             graph.alias(node.output, node.inputs[0])
-        elif len(node.outputs) == 1 and can_lower(graph, node):
+        elif len(node.outputs) == 1 and node.op not in PRODUCTS and can_lower(graph, node):
             if any(isinstance(value, np.ndarray) for value in node.attrs.values()):
                 continue
             inputs = [identity(graph.resolve(name)) for name in node.inputs]
-            original = first.setdefault(
-                (node.op, *inputs, *map(str, node.attrs.items())), node.output
-            )
+            attrs = [(k, tuple(v) if type(v) is list else v) for k, v in node.attrs.items()]
+            key = (node.op, *inputs, *(pair for pair in attrs if pair[0] != "quant"))
+            original = first.setdefault(key, node.output)
             if original != node.output:
                 graph.alias(node.output, original)
     graph.tidy()
