@@ -190,6 +190,10 @@ class Backend(ABC):
         """GELU of float32, to float32 or to codes."""
 
     @abstractmethod
+    def sigmoid(self, x: Array, out: Array) -> Kernel:
+        """The logistic function of float32."""
+
+    @abstractmethod
     def embedding(
         self, indices: Array, out: Array, table: Array, scale: Array, zero_point: int | Array = 0
     ) -> Kernel:

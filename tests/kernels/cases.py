@@ -329,10 +329,11 @@ def layer_norm(backend, draw):
 
 
 @case(30)
-def softmax_and_gelu(backend, draw):
+def softmax_gelu_and_sigmoid(backend, draw):
     shape = any_shape(draw)
     x = draw.reals(shape, draw.pick(1, 4, 50), special=draw.pick(False, True))
     backend.softmax(x, draw.out(shape, np.float32))()
+    backend.sigmoid(x, draw.out(shape, np.float32))()
     spec = draw.pick(None, None, draw.quantize(shape[-1]))
     backend.gelu(x, draw.out(shape, checks.real_type(spec)), draw.pick("erf", "tanh"), spec)()
 

@@ -96,6 +96,13 @@ def test_gelu_is_accurate(kind, gate):
     np.testing.assert_allclose(floats.gelu(x, kind), want, rtol=2e-7, atol=2e-7)
 
 
+def test_sigmoid_is_accurate():
+    x = np.linspace(-80, 80, 4001, dtype=np.float32)
+    want = 1 / (1 + np.exp(-x.astype(np.float64)))
+    np.testing.assert_allclose(floats.sigmoid(x), want, rtol=1e-5)
+    np.testing.assert_allclose(floats.sigmoid(x), want, rtol=0, atol=2e-7)
+
+
 def softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)

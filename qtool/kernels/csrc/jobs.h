@@ -112,7 +112,7 @@ struct DepthwiseJob {
   Epilogue epilogue;
 };
 
-// Dequantize if x holds codes, then GELU, then quantize if out holds codes.
+// Dequantize if x holds codes, then GELU or sigmoid, then quantize if out holds codes.
 struct ConvertJob {
   View x, out;
   const float* scale;
@@ -121,6 +121,7 @@ struct ConvertJob {
   Gelu gelu;
   Quantizer quantizer;
   bool planar;  // float x and 8-bit out are [batch, channels, pixels]; out has any strides
+  bool sigmoid;
 };
 
 struct Extremes {

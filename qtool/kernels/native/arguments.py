@@ -1,5 +1,6 @@
 """Specs as the keyword arguments that csrc/bindings/read_jobs.h reads."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,21 @@ GELU = {None: 0, "erf": 1, "tanh": 2}
 def padded(
     name: str, value: float | Array | None, channels: int, dtype: DTypeLike = np.float32
 ) -> Array:
-    """A per-channel vector with slack after it; a scalar fills the slack too. None is zero."""
+    """A per-channel vector with slack after it. None is zero. Copy it before writing to it."""
     values = np.ravel(0 if value is None else value)
+    if values.size == 1 and values[0] in (0, 1) and not np.signbit(values[0]):
+        return _repeated(int(values[0]), channels, np.dtype(dtype))
     vector = np.empty(channels + _native.VECTOR_SLACK, dtype)
-    vector[:] = values[0] if values.size else 0
+    vector[:] = values[0] if values.size else 0  # a scalar fills the slack too
     if values.size != 1:
         vector[:channels] = checks.broadcast(name, values, (channels,))
+    return vector
+
+
+@functools.lru_cache(maxsize=64)
+def _repeated(value: int, channels: int, dtype: np.dtype[Any]) -> Array:
+    vector = np.full(channels + _native.VECTOR_SLACK, value, dtype)
+    vector.flags.writeable = False
     return vector
 
 

@@ -86,6 +86,9 @@ class NativeBackend(Backend):
     def gelu(self, x: Array, out: Array, kind: Gelu, quantize: Quantize | None = None) -> Kernel:
         return self._convert("gelu", x, out, None, quantize, gelu=arguments.GELU[kind])
 
+    def sigmoid(self, x: Array, out: Array) -> Kernel:
+        return self._convert("sigmoid", x, out, None, None, sigmoid=True)
+
     def add(
         self, a: Array, b: Array, out: Array, a_quant: Quant, b_quant: Quant, out_quant: Quant
     ) -> Kernel:
@@ -237,6 +240,9 @@ class NativeBackend(Backend):
             values["x_zeros"] = arguments.padded(
                 "zero point", source.zero_point, channels, np.int32
             )
+        values.update(arguments.quantizer(target, channels))
+        if "params" in values:
+            values["scales"] = arguments.padded("scale", 1, channels).copy()  # set on each call
         binder, cuts = Binder(self.isa), best_cuts([x, out], keep_channels=not uniform)
         return binder.kernel(
             name,
@@ -244,7 +250,6 @@ class NativeBackend(Backend):
             x=binder.input(x, *cuts),
             out=binder.output(out, *cuts),
             uniform=uniform,
-            **arguments.quantizer(target, channels),
             **values,
         )
 

@@ -95,7 +95,7 @@ def bind_matmul(
     b = np.broadcast_to(b, (*out.shape[:-2], *b.shape[-2:]) if batch else b.shape)
     right = fold(b, b.ndim - 2, b.ndim - 1)
     right = binder.input(b, b.ndim - 2, b.ndim - 1) if right is None else right
-    scale = arguments.padded("scale", quants[1].scale, columns)
+    scale = arguments.padded("scale", quants[1].scale, columns).copy()
     zero = _signed_zero(quants[1].zero_point, b, columns)
 
     def read_params() -> None:
@@ -122,7 +122,7 @@ def bind_matmul(
 def _signed_zero(zero_point: int | Array, values: Array, columns: int) -> Array:
     """Packing turns uint8 weights into int8."""
     zero = arguments.padded("weight zero point", zero_point, columns, np.int32)
-    return zero - 128 if values.dtype == np.uint8 else zero
+    return zero - (128 if values.dtype == np.uint8 else 0)
 
 
 def _in_groups(rows: Array, groups: int) -> Array:

@@ -209,6 +209,10 @@ class ReferenceBackend(Backend):
 
         return _kernel("gelu", out, compute)
 
+    def sigmoid(self, x: Array, out: Array) -> Kernel:
+        checks.expect("output", out, x.shape, np.float32)
+        return _kernel("sigmoid", out, lambda: floats.sigmoid(np.atleast_1d(x)).reshape(x.shape))
+
     def embedding(
         self, indices: Array, out: Array, table: Array, scale: Array, zero_point: int | Array = 0
     ) -> Kernel:

@@ -56,6 +56,12 @@ def gelu(x: Array, kind: Gelu) -> Array:
     return fma(-reach, tail, np.where(x < 0, np.float32(0), x))
 
 
+def sigmoid(x: Array) -> Array:
+    tail = exp2(np.abs(x) * -LOG2_E)
+    result: Array = np.fmax(tail, ~(x < 0)) / (tail + np.float32(1))
+    return result
+
+
 def row_sum(x: Array, *, squares: bool = False) -> Array:
     """Thirty-two interleaved running sums, then folded in halves."""
     lanes = np.zeros((*x.shape[:-1], LANES), np.float32)

@@ -99,6 +99,7 @@ inline ConvertJob read_convert(Arguments& args) {
   job.out = args.view("out", 3, job.planar ? kBytes : kReals, kWrite | (job.planar ? kStrided : 0));
   require_like(job.out, "out", job.x);
   job.gelu = read_gelu(args);
+  job.sigmoid = args.flag("sigmoid");
   job.quantizer = args.quantizer(job.out, job.x.shape[job.planar ? 2 : 3]);
   if (job.x.type != Type::f32) {
     job.mask = args.flag("uniform") ? 0 : ~size_t{0};

@@ -1,5 +1,6 @@
 // Every driver, and the table of them. The order matters: later files use earlier ones.
 
+#include "table.h"
 #include "vector_math.h"
 
 #include "elementwise.h"

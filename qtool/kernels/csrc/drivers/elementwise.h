@@ -1,4 +1,5 @@
-// Quantize, dequantize, GELU, add, multiply and table lookup over [matrices, rows, columns].
+// Quantize, dequantize, GELU, sigmoid, add, multiply and table lookup over [matrices, rows,
+// columns].
 
 // Calls f(matrix, row, first column, end column, worker) on every piece of the view.
 template <class Function>
@@ -66,8 +67,10 @@ void convert(const ConvertJob& job, Pool& pool) {
     const uint8_t* x = row_of(job.x, row, matrix);
     uint8_t* out = row_of(job.out, row, matrix);
     for (; c < end; c += kBlock) {
-      const Block real = read_real(job, x, c, end - c);
-      writer.write_at(out, c, end - c, job.gelu == Gelu::none ? real : gelu(real, job.gelu), c);
+      Block real = read_real(job, x, c, end - c);
+      if (job.gelu != Gelu::none) real = gelu(real, job.gelu);
+      if (job.sigmoid) real = sigmoid(real);
+      writer.write_at(out, c, end - c, real, c);
     }
   });
 }
@@ -128,13 +131,9 @@ void binary(const BinaryJob& job, Pool& pool) {
   });
 }
 
-QTOOL_NOINLINE void look_up(uint8_t* out, const uint8_t* x, size_t count, const uint8_t* table) {
-  QTOOL_UNROLL
-  for (size_t i = 0; i < count; ++i) out[i] = table[x[i]];
-}
-
 void lookup(const LookupJob& job, Pool& pool) {
+  const Table table(job.table);
   each_piece(pool, job.out, [&](size_t matrix, size_t row, size_t c, size_t end, Worker&) {
-    look_up(row_of(job.out, row, matrix) + c, row_of(job.x, row, matrix) + c, end - c, job.table);
+    table.look_up(row_of(job.out, row, matrix) + c, row_of(job.x, row, matrix) + c, end - c);
   });
 }

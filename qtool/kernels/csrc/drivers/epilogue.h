@@ -20,9 +20,10 @@ class Finisher {
     if (e_.kind == Epilogue::to_float) return to_float(sums, row, rows);
     e_.residual.data ? to_summed_codes(sums, row, rows) : to_codes(sums, row, rows);
     if (!e_.table) return;
+    const Table table(e_.table);
     for (size_t r = 0; r < rows; ++r) {
       uint8_t* out = row_of(e_.out, row + r, group_) + first_;
-      look_up(out, out, columns_, e_.table);
+      table.look_up(out, out, columns_);
     }
   }
 

@@ -10,6 +10,10 @@
 #include <math.h>
 #include <string.h>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include "jobs.h"
 #include "tasks.h"
 

@@ -137,6 +137,12 @@ QTOOL_INLINE Block gelu(const Block& x, Gelu kind) {
   return fused(all(-0.f) - reach, tail, zero_below(x, 0.f, x));
 }
 
+QTOOL_INLINE Block sigmoid(const Block& x) {
+  const Block power = magnitude(x) * all(-kLog2E);
+  const Block tail = zero_below(power, -125.f, two_to_the(power));
+  return at_least(tail, zero_below(x, 0.f, all(1.f))) / (tail + all(1.f));
+}
+
 // Rows in scratch are padded to a multiple of this.
 constexpr size_t kSumLanes = 32;
 constexpr size_t kRowPadding = greater(kSumLanes, kBlock);
