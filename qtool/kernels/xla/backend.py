@@ -194,6 +194,10 @@ class XlaBackend(ReferenceBackend):
 
         return self._kernel(super().gelu(x, out, kind, quantize), out, compute, x)
 
+    def sigmoid(self, x: Array, out: Array) -> Kernel:
+        checked = super().sigmoid(x, out)
+        return self._kernel(checked, out, lambda x: narrow(floats.sigmoid(widen(x))), x)
+
     def attention(
         self,
         q: Array,

@@ -68,6 +68,11 @@ def gelu(x: Real, kind: Gelu) -> Real:
     return fma(-reach, exp2(polynomial(reach, floats.GELU_TAIL[kind])), jnp.where(x < 0, 0.0, x))
 
 
+def sigmoid(x: Real) -> Real:
+    tail = exp2(single(abs(x) * constant(-floats.LOG2_E)))
+    return single(jnp.where(x < 0, tail, jnp.fmax(tail, 1.0)) / single(tail + 1))
+
+
 def row_sum(x: Real, *, squares: bool = False) -> Real:
     def add(lanes: Real, part: Real) -> tuple[Real, None]:
         return fma(part, part, lanes) if squares else single(part + lanes), None
