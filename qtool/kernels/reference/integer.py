@@ -106,7 +106,7 @@ def tap_slices(
         yield tap, (slice(None), *where)
 
 
-def taps(x: Array, window: Window, fill: int) -> Iterator[tuple[tuple[int, ...], Array]]:
+def taps(x: Array, window: Window, fill: int) -> Iterator[Array]:
     padded = np.pad(x, padding(x.shape, window), constant_values=fill)
     return ((tap, padded[where]) for tap, where in tap_slices(x.shape, window))
 
@@ -114,9 +114,10 @@ def taps(x: Array, window: Window, fill: int) -> Iterator[tuple[tuple[int, ...],
 def convolve(x: Array, weights: Array, window: Window, groups: int) -> Array:
     """Centred [batch, *spatial, C] with centred [N, C / groups, *kernel], modulo 2**32."""
     columns, depth = weights.shape[:2]
+    by_tap = weights.reshape(columns, depth, -1)
     total = np.zeros((len(x), *window.output_shape(x.shape[1:-1]), columns), np.int32)
-    for tap, seen in taps(x, window, 0):
-        tap_weights = weights[:, :, *tap]
+    for tap, seen in enumerate(taps(x, window, 0)):
+        tap_weights = by_tap[..., tap]
         if depth == 1 and columns == groups:
             total += seen * tap_weights[:, 0]
         else:
@@ -145,7 +146,7 @@ def finish(sums: Array, step: Array, epilogue: Epilogue, residual: Array | None)
 def max_pool(x: Array, window: Window) -> Array:
     lowest = int(np.iinfo(x.dtype).min)
     best = np.full((len(x), *window.output_shape(x.shape[1:-1]), x.shape[-1]), lowest, x.dtype)
-    for _, seen in taps(x, window, lowest):
+    for seen in taps(x, window, lowest):
         np.maximum(best, seen, out=best)
     return best
 
@@ -153,7 +154,7 @@ def max_pool(x: Array, window: Window) -> Array:
 def average_pool(
     x: Array, window: Window, x_quant: Quant, out: Quant, count_padding: bool
 ) -> Array:
-    sums = sum(seen for _, seen in taps(centre(x, x_quant.zero_point), window, 0))
+    sums = sum(seen for seen in taps(centre(x, x_quant.zero_point), window, 0))
     return to_codes(f32(sums) * average_ratio(x.shape, window, x_quant, out, count_padding), out)
 
 
