@@ -108,7 +108,7 @@ def tap_slices(
 
 def taps(x: Array, window: Window, fill: int) -> Iterator[Array]:
     padded = np.pad(x, padding(x.shape, window), constant_values=fill)
-    return ((tap, padded[where]) for tap, where in tap_slices(x.shape, window))
+    return (padded[where] for _, where in tap_slices(x.shape, window))
 
 
 def convolve(x: Array, weights: Array, window: Window, groups: int) -> Array:
@@ -154,7 +154,7 @@ def max_pool(x: Array, window: Window) -> Array:
 def average_pool(
     x: Array, window: Window, x_quant: Quant, out: Quant, count_padding: bool
 ) -> Array:
-    sums = sum(seen for seen in taps(centre(x, x_quant.zero_point), window, 0))
+    sums = sum(taps(centre(x, x_quant.zero_point), window, 0))
     return to_codes(f32(sums) * average_ratio(x.shape, window, x_quant, out, count_padding), out)
 
 
