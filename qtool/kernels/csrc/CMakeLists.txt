@@ -25,7 +25,8 @@ if(NOT MSVC)
 endif()
 # These passes reorder the micro-kernels until their accumulators no longer fit in registers.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  target_compile_options(qtool_kernels PRIVATE -fno-tree-ter -fno-tree-reassoc -fno-schedule-insns2)
+  target_compile_options(qtool_kernels PRIVATE -fno-tree-ter -fno-tree-reassoc
+                         -fno-schedule-insns -fno-schedule-insns2)
 endif()
 
 # MinGW's GCC spills wide vectors with aligned moves to a stack that Windows aligns to 16 bytes.
@@ -72,6 +73,9 @@ if(QTOOL_X86_64)
   set(header immintrin.h)
   set(avx2 "-mavx2 -mfma")
   set(avx512 "${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl")
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    string(APPEND avx512 " -Wno-uninitialized -Wno-maybe-uninitialized")  # in GCC's own headers
+  endif()
   qtool_add_isa(avx2 "${avx2}" /arch:AVX2 __m256i "_mm256_madd_epi16(x, x)")
   qtool_add_isa(avx512 "${avx512}" /arch:AVX512 __m512i "_mm512_madd_epi16(x, x)")
   qtool_add_isa(avxvnni "${avx2} -mavxvnni" /arch:AVX2 __m256i "_mm256_dpbusd_avx_epi32(x, x, x)")

@@ -30,7 +30,8 @@ QTOOL_INLINE void add_step(I (&sums)[N][kAcross], const int8x16_t (&codes)[N],
 template <size_t N>
 QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* weights, size_t depth,
                          const int32_t* start, int32_t* out) {
-  I sums[N][kAcross] = {};
+  I sums[N][kAcross];
+  clear(sums);
   for (size_t k = 0; k < depth; k += kUnit, weights += kUnit * kPanelColumns) {
     int8x16_t codes[N];
     QTOOL_UNROLL

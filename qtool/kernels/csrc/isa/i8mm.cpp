@@ -19,7 +19,8 @@ template <size_t N>
 QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* weights, size_t depth,
                          const int32_t* start, int32_t* out) {
   constexpr size_t kDown = (N + 1) / 2, kAcross = kPanelColumns / 2;
-  I sums[kDown][kAcross] = {};
+  I sums[kDown][kAcross];
+  clear(sums);
   for (size_t k = 0; k < depth; k += kStep, weights += kStep * kPanelColumns) {
     uint8x16_t codes[kDown];
     QTOOL_UNROLL

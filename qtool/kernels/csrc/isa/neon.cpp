@@ -17,7 +17,8 @@ constexpr bool kSignedInput = true;
 template <size_t N>
 QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* weights, size_t depth,
                          const int32_t* start, int32_t* out) {
-  I sums[N][kPanelColumns] = {};
+  I sums[N][kPanelColumns];
+  clear(sums);
   for (size_t k = 0; k < depth; k += kStep, weights += kStep * kPanelColumns) {
     QTOOL_UNROLL
     for (size_t r = 0; r < N; ++r) {

@@ -53,6 +53,16 @@ QTOOL_INLINE I pair_dot(I a, I b) {
   return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 
+// Cleared with `= {}`, some of a tile's sums would stay on the stack under GCC.
+template <size_t Down, size_t Across>
+QTOOL_INLINE void clear(I (&sums)[Down][Across]) {
+  QTOOL_UNROLL
+  for (size_t r = 0; r < Down; ++r) {
+    QTOOL_UNROLL
+    for (size_t j = 0; j < Across; ++j) sums[r][j] = splat_int(0);
+  }
+}
+
 struct Narrower {
   explicit Narrower(const Codes& codes)
       : zero_(vdupq_n_s16(int16_t(codes.zero))),
