@@ -96,7 +96,7 @@ def _rows(x: Array, zero: int, window: Window | None, groups: int) -> Array:
         x = np.pad(x, [(0, 0), *edges, (0, 0)], constant_values=zero)
     spans = [(k - 1) * d + 1 for k, d in zip(window.kernel, window.dilations, strict=True)]
     grouped = x.reshape(*x.shape[:-1], groups, -1)
-    seen = sliding_window_view(grouped, spans, axis=tuple(range(1, rank + 1)))  # type: ignore[call-overload]
+    seen = sliding_window_view(grouped, spans, axis=tuple(range(1, rank + 1)))
     steps = (1, *window.strides, 1, 1, *window.dilations)
     seen = np.moveaxis(seen[tuple(slice(None, None, step) for step in steps)], rank + 2, -1)
     depth = int(np.prod(seen.shape[rank + 2 :]))

@@ -6,6 +6,7 @@ import os
 import re
 from ctypes import c_float, c_int, c_int8, c_int64, c_size_t, c_void_p
 from importlib import metadata
+from typing import Any
 
 import numpy as np
 
@@ -39,10 +40,11 @@ def load_library() -> ctypes.CDLL:
 
 
 def _declare(library: ctypes.CDLL) -> None:
-    sizes, matrix = [c_int64] * 3, [c_void_p, c_int64]
+    sizes: list[Any] = [c_int64] * 3
+    matrix: list[Any] = [c_void_p, c_int64]
     library.cblas_gemm_s8u8s32_pack_get_size_64.argtypes = [c_int, *sizes]
     library.cblas_gemm_s8u8s32_pack_get_size_64.restype = c_size_t
-    library.cblas_gemm_s8u8s32_pack_64.argtypes = [*[c_int] * 3, *sizes, *matrix, c_void_p]
+    library.cblas_gemm_s8u8s32_pack_64.argtypes = [c_int, c_int, c_int, *sizes, *matrix, c_void_p]
     library.cblas_gemm_s8u8s32_compute_64.argtypes = [
         *(c_int, c_int64, c_int64, c_int, *sizes, c_float),
         *(*matrix, c_int8, *matrix, c_int8, c_float, *matrix, c_void_p),

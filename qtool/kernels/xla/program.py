@@ -13,6 +13,9 @@ from qtool.errors import QtoolError, brief
 from qtool.kernels.specs import Array
 from qtool.kernels.xla.memory import Source, find_sources
 
+# Stops XLA from recomputing a whole chain of kernels inside each of its readers.
+_barrier: Callable[[Any], Any] = jax.lax.optimization_barrier
+
 
 @dataclass(frozen=True, eq=False)
 class Op:
@@ -84,7 +87,6 @@ class Program:
             return found
 
         for (function, inputs, slots), own in zip(self._steps, weights, strict=True):
-            # The barrier stops XLA from recomputing a whole chain of kernels inside each reader.
-            results = jax.lax.optimization_barrier(function(*map(read, inputs), *own))
+            results = _barrier(function(*map(read, inputs), *own))
             values.update(zip(slots, results, strict=True))
         return [values[slot] for slot, _ in self._downloads]
