@@ -19,8 +19,8 @@ from qtool.evaluation.latency import LEAST_CALLS, take_turns
 from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.runners import Runner, openvino_runner
 from qtool.graph.load import ModelFile, load_model
+from qtool.graph.save import open_file_in_ort
 from qtool.kernels.cpus import cpu_name
-from qtool.runtime import OrtSession
 from qtool.signature import Array, Feeds, TensorSpec
 
 _IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 64
@@ -124,8 +124,8 @@ def _peer(engine: str, file: ModelFile, session: Session, options: BenchOptions)
     if engine == "openvino":
         return openvino_runner(file, EvalOptions(threads=session.threads))
     stock = {"session.force_spinning_stop": "0"}
-    return OrtSession(
-        file.path,
+    return open_file_in_ort(
+        file,
         what=str(file.path),
         threads=session.threads,
         op_libraries=options.op_libraries,

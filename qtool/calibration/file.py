@@ -8,9 +8,11 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
+from qtool.calibration import exact_sum
 from qtool.calibration.exact_sum import LIMBS
 from qtool.calibration.record import Calibration, Part
 from qtool.calibration.statistics import KEPT_CALLS, MAX_CHANNELS, TensorStatistics
+from qtool.data.limits import check_expansion
 from qtool.errors import QtoolError, brief
 from qtool.files import atomic_path
 from qtool.kernels.statistics import BINS
@@ -18,7 +20,10 @@ from qtool.signature import Array
 
 FORMAT_VERSION = 1
 MAX_TOTAL_CHANNELS = 1 << 22
-_MAX_HEADER_BYTES = 1 << 28
+_MAX_HEADER_BYTES = 1 << 26
+_MAX_COUNT = 1 << 48
+_LARGEST = 2.0**64  # a larger value's square is not a float32, so its tensor is not `finite`
+_SUM_TOLERANCE, _UNDERFLOW = 0.05, 1e-18
 _NPY_HEADER_BYTES = 1024
 _Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -30,7 +35,7 @@ class _PartEntry(BaseModel):
 
 
 class _TensorEntry(BaseModel):
-    axis: int | None = Field(lt=0)
+    axis: int | None = Field(lt=0, ge=-64)
     channels: int = Field(gt=0, le=MAX_CHANNELS)
     elements: int = Field(ge=0, lt=1 << 63)
     finite: bool
@@ -88,6 +93,7 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
 def read_calibration(path: Path) -> Calibration:
     try:
         with zipfile.ZipFile(path) as archive:
+            check_expansion(path, archive.infolist(), "Make it again with `qtool calibrate`.")
             header = _read_header(archive, path)
             arrays = {name: _read(archive, name, *form) for name, form in _layout(header).items()}
         return _assemble(header, arrays)
@@ -146,17 +152,19 @@ def _read(archive: zipfile.ZipFile, name: str, dtype: str, shape: tuple[int, ...
 
 def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
     parts = [Part(part.samples, int(part.digest, 16), part.shard) for part in header.parts]
+    shards = [part.shard for part in parts if part.shard]
+    if shards and not (
+        len(set(shards)) == len(parts) and all(1 <= i <= n == shards[0][1] for i, n in shards)
+    ):
+        raise ValueError("its shards do not belong together")
     calibration = Calibration(header.model_sha256, header.normaliser_version, parts)
     start, call_ranges = 0, arrays["call_ranges"]
     for name, entry in header.tensors.items():
         rows, size = slice(start, start + entry.channels), 2 * entry.channels * len(entry.calls)
         low, high, sums, counts = (arrays[key][rows] for key in ("low", "high", "sums", "counts"))
         ranges = call_ranges[:size].reshape(-1, 2, entry.channels)
-        sound = np.isfinite([low, high]).all() and np.isfinite(ranges).all() and (low <= high).all()
-        if entry.finite and not (sound and counts.min() >= 0 and counts.any(axis=(1, 2)).all()):
-            raise ValueError(f"the statistics of {name!r} are impossible")
         calls = dict(zip(entry.calls, ranges, strict=True))
-        calibration.tensors[name] = TensorStatistics(
+        statistics = calibration.tensors[name] = TensorStatistics(
             entry.axis,
             low,
             high,
@@ -167,5 +175,26 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
             entry.finite,
             calls,
         )
+        if entry.finite and not _is_possible(statistics, ranges):
+            raise ValueError(f"the statistics of {name!r} are impossible")
         start, call_ranges = rows.stop, call_ranges[size:]
     return calibration
+
+
+@np.errstate(all="ignore")
+def _is_possible(statistics: TensorStatistics, call_ranges: Array) -> bool:
+    """Whether some data could give them, which is all that planning relies on."""
+    low, high, counts = statistics.low, statistics.high, statistics.counts
+    peak = np.maximum(-low, high).astype(np.float64)
+    mean, power = exact_sum.value(statistics.sums).T / counts.sum((1, 2))
+    slack = _SUM_TOLERANCE * peak + _UNDERFLOW
+    seconds = statistics.runners_up.T
+    conditions = (
+        (low <= high) & (peak < _LARGEST),
+        (counts >= 0) & (counts < _MAX_COUNT),
+        (low - slack <= mean) & (mean <= high + slack),
+        (power >= 0) & (power <= (peak + slack) ** 2),
+        np.isinf(seconds) | ((low <= seconds) & (seconds <= high)),
+        np.isfinite(call_ranges) & (call_ranges[:, :1] <= call_ranges[:, 1:]),
+    )
+    return all(condition.all() for condition in conditions)

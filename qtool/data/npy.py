@@ -113,7 +113,9 @@ def stored_arrays(path: Path) -> dict[str, StoredArray]:
             raise QtoolError(f"{path} is a Git LFS pointer, not data. Run `git lfs pull`.")
         with zipfile.ZipFile(file) as archive:
             members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
-            _check_expansion(path, members)
+            limits.check_expansion(
+                path, members, "If it is real data, save it with numpy.savez, uncompressed."
+            )
             arrays = {}
             for member in members:
                 with archive.open(member) as stream:
@@ -138,17 +140,6 @@ def _header(path: Path, member: str | None, stream: IO[bytes], size: int) -> Sto
     if min(shape, default=0) < 0 or (not dtype.hasobject and needed > size - stream.tell()):
         raise ValueError(f"it holds fewer values than its shape {list(shape)} needs")
     return StoredArray(path, member, shape, dtype, fortran_order, stream.tell())
-
-
-def _check_expansion(path: Path, members: Sequence[zipfile.ZipInfo]) -> None:
-    if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
-        raise ValueError("it uses a compression that NumPy does not write")
-    unpacked = sum(member.file_size for member in members)
-    if unpacked > max(limits.FREE_EXPANSION_BYTES, limits.MAX_EXPANSION * path.stat().st_size):
-        raise QtoolError(
-            f"{path} unpacks to {unpacked >> 30} GiB, over the limit of {limits.MAX_EXPANSION} "
-            "times its size. If it is real data, save it with numpy.savez, uncompressed."
-        )
 
 
 @contextmanager

@@ -7,7 +7,7 @@ would take more memory than the loaded model. Any other file, sound or not, goes
 import math
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,7 @@ from qtool.engine.importer import bodies_of, dtype_of, import_graph
 from qtool.engine.lower import MODEL_FAULTS
 from qtool.engine.ops.elementwise import is_plain
 from qtool.files import StrPath
+from qtool.graph.limits import MAX_TENSOR_ELEMENTS
 from qtool.signature import Array
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 # Field numbers in ModelProto, GraphProto and TensorProto.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _ORDINARY_DEPTH = 4
+_SPARSE = onnx.AttributeProto.SPARSE_TENSOR, onnx.AttributeProto.SPARSE_TENSORS
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,7 @@ def source_of(model: "ir.Model", files: tuple[Path, ...] = ()) -> Source:
         if (tensor := value.const_value) is not None:
             stored[name] = Stored(tuple(tensor.shape.numpy()), tensor.dtype.numpy(), tensor.numpy)
             del bare.graph.initializers[name]
-    proto = ir.serde.serialize_model(bare)
-    if len(files) > 1:  # subgraphs and Constant nodes may have external data too
-        onnx.external_data_helper.load_external_data_for_model(proto, str(files[0].parent))
-    return Source(proto, stored, files)
+    return Source(ir.serde.serialize_model(bare), stored, files)
 
 
 def inlined_copy(model: "ir.Model") -> "ir.Model":
@@ -124,14 +123,20 @@ def _is_ordinary(graph: onnx.GraphProto, outer: set[str], depth: int) -> bool:
         if not known.issuperset(node.input) or not known.isdisjoint(made):
             return False
         if node.attribute:
+            if any(a.tensors or a.graphs or a.type in _SPARSE for a in node.attribute):
+                return False
             tensors += [attribute.t for attribute in node.attribute if attribute.HasField("t")]
             for body in bodies_of(node).values():
                 if depth == _ORDINARY_DEPTH or not _is_ordinary(body, known, depth + 1):
                     return False
         known.update(made)
-    if any(t.data_location or min(t.dims, default=0) < 0 for t in tensors):
+    if graph.sparse_initializer or any(t.data_location or _is_odd(t.dims) for t in tensors):
         return False
     return all(value.name and value.name in known for value in graph.output)
+
+
+def _is_odd(shape: Sequence[int]) -> bool:
+    return min(shape, default=0) < 0 or math.prod(shape) > MAX_TENSOR_ELEMENTS
 
 
 def _read_array(file: BinaryIO, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from qtool.engine.coverage import KnownWork
 from qtool.engine.ops import elementwise
 from qtool.engine.view import Shape, Value, View, dense_strides, inverse, joint_shape
+from qtool.graph.limits import MAX_TENSOR_ELEMENTS, check_size
 from qtool.kernels import Backend
 
 
@@ -81,7 +82,9 @@ class Builder:
         sizes, dtype, shape = self.lowered.buffer_bytes, np.dtype(dtype), tuple(shape)
         if min(shape, default=0) < 0 or not elementwise.is_plain(dtype):
             raise ValueError(f"it would give a {dtype} tensor of shape {list(shape)}")
-        sizes.append(prod(shape) * dtype.itemsize)
+        if (size := prod(shape)) > MAX_TENSOR_ELEMENTS:
+            check_size(self.node_name, shape)
+        sizes.append(size * dtype.itemsize)
         return View(len(sizes) - 1, dtype, shape, dense_strides(shape))
 
     def new_in_order(self, shape: Sequence[int], dtype: DTypeLike, order: Shape) -> View:

@@ -12,7 +12,7 @@ from qtool.evaluation.metadata import Codes, Interface, read_metadata
 from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.results import Coverage, EngineInfo
 from qtool.graph.load import ModelFile
-from qtool.runtime import OrtSession
+from qtool.graph.save import open_file_in_ort
 from qtool.signature import Array, Feeds
 
 Runner = Callable[[Feeds], Mapping[str, Any]]
@@ -135,8 +135,8 @@ def openvino_runner(file: ModelFile, options: EvalOptions) -> Runner:
 
 
 def _onnxruntime(file: ModelFile, options: EvalOptions, what: str, device: str) -> Runner:
-    return OrtSession(
-        file.path,
+    return open_file_in_ort(
+        file,
         what=what,
         threads=options.threads,
         op_libraries=options.op_libraries,

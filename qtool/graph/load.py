@@ -1,6 +1,6 @@
 """Reading a model file, and refusing one that is not a sound ONNX model."""
 
-import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from qtool.errors import QtoolError, brief
 from qtool.files import StrPath, sha256_of
+from qtool.graph.external import by_value, mapped
+from qtool.graph.validate import check_proto, check_wiring
 from qtool.signature import TensorSpec
 
-MAX_TENSOR_ELEMENTS = 1 << 34
-MAX_SUBGRAPH_DEPTH = 16
-
+_PROTOBUF_BYTES = 1 << 31
 _QUANTIZED_OPS = {
     "ConvInteger",
     "DequantizeLinear",
@@ -40,6 +40,8 @@ class ModelFile:
     model: ir.Model
     files: tuple[Path, ...]
     """The model file, then its external data files."""
+    is_mended: bool = False
+    """The model differs from the file, which ONNX Runtime must not be given."""
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -71,29 +73,39 @@ def load_model(path: StrPath) -> ModelFile:
     """Read a model. External weights stay on disk until they are used."""
     path = Path(path)
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            content = file.read() if size < _PROTOBUF_BYTES and path.is_file() else b""
     except OSError as error:
         raise QtoolError(
             f"Cannot read the model {path}: {error.strerror}. Check the path."
         ) from None
+    if size >= _PROTOBUF_BYTES:
+        raise QtoolError(
+            f"{path} is over 2 GiB, which no ONNX file can be. Give the small .onnx file that "
+            "goes with it, or export the model again with external data."
+        )
     if content.startswith(b"version https://git-lfs"):
         raise QtoolError(f"{path} is a Git LFS pointer, not a model. Run `git lfs pull`.")
     try:
         proto = onnx.ModelProto.FromString(content)
         del content
-        if not proto.HasField("graph") or not proto.graph.output or not proto.opset_import:
-            raise ValueError("it has no graph, no outputs or no operator set")
-        _check_graph(proto.graph, depth=0)
+        check_proto(proto)
         model = ir.serde.deserialize_model(proto)
-        _check_wiring(model)
-    except QtoolError:
+        for graph in _bodies(model):
+            check_wiring(graph)
+        model.graph.sort()
+        return ModelFile(path, model, (path, *_attach_external_data(model, path)), _mend(model))
+    except (QtoolError, MemoryError):
         raise
     except Exception as error:  # protobuf and onnx-ir raise many kinds for a damaged file
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
         raise QtoolError(
-            f"{path} is not a valid ONNX model ({brief(error, 200)}). "
+            f"{path} is not a valid ONNX model ({brief(cause, 200)}). "
             "It may be truncated or in another format: export or copy it again."
         ) from error
-    return ModelFile(path, model, (path, *_attach_external_data(model, path)))
 
 
 def spec_of(value: ir.Value) -> TensorSpec:
@@ -121,58 +133,33 @@ def _bodies(model: ir.Model) -> Iterator[ir.Graph]:
         yield from graph.subgraphs()
 
 
-def _check_graph(graph: onnx.GraphProto, depth: int) -> None:
-    if depth > MAX_SUBGRAPH_DEPTH:
-        raise QtoolError(
-            f"The model nests subgraphs more than {MAX_SUBGRAPH_DEPTH} deep, which qtool refuses. "
-            "Flatten its If and Loop nodes."
-        )
-    attributes = [a for node in graph.node for a in node.attribute]
-    for tensor in (*graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
-        if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > MAX_TENSOR_ELEMENTS:
-            raise ValueError(f"tensor {tensor.name!r} has the shape {list(tensor.dims)}")
-    for attribute in attributes:
-        for body in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else [])):
-            _check_graph(body, depth + 1)
-
-
-def _check_wiring(model: ir.Model) -> None:
-    for graph in _bodies(model):
-        for value in (*(v for node in graph for v in node.inputs), *graph.outputs):
-            if (
-                value is None
-                or value.producer()
-                or value.is_graph_input()
-                or value.is_initializer()
-            ):
-                continue
-            raise ValueError(f"nothing produces the tensor {value.name!r}")
-    model.graph.sort()
+def _mend(model: ir.Model) -> bool:
+    """A LayerNormalization whose absent bias is written as "" crashes ONNX Runtime's optimiser."""
+    norms = [n for graph in _bodies(model) for n in graph if n.op_type == "LayerNormalization"]
+    blank = [node for node in norms if len(node.inputs) == 3 and node.inputs[2] is None]
+    for node in blank:
+        node.resize_inputs(2)
+    return bool(blank)
 
 
 def _attach_external_data(model: ir.Model, path: Path) -> list[Path]:
-    folder = path.absolute().parent
-    # Model caches link a folder's files into one store, so the model's real folder counts too.
-    homes = (folder.resolve(), path.resolve().parent)
+    """Only the main graph's weights keep their paths. Nodes and subgraphs are also handed to ONNX
+    Runtime on their own, and it would look for their files in the working directory."""
     files: dict[Path, None] = {}
-    for tensor in tensors_of(model):
-        if not isinstance(tensor, ir.ExternalTensor):
-            continue
-        tensor.base_dir = folder
-        file = path.parent / tensor.location
-        try:
-            if not any(file.resolve().is_relative_to(home) for home in homes):
-                raise QtoolError(
-                    f"{path} keeps weights in {tensor.location!r}, outside its own folder, which "
-                    "qtool refuses. Save the model again with its data file beside it."
-                )
-            size = file.stat().st_size if file.is_file() else -1
-        except (OSError, ValueError):
-            size = -1
-        if not 0 <= (tensor.offset or 0) <= size - tensor.nbytes:
-            raise QtoolError(
-                f"{path} keeps weights in {tensor.location!r}, which is missing or truncated. "
-                "Copy that file beside the model."
-            )
-        files[file] = None
+
+    def attached(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        found = mapped(tensor, path)
+        files[path.parent / found.location] = None
+        return found
+
+    for graph in _bodies(model):
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                tensor = attached(value.const_value)
+                value.const_value = tensor if graph is model.graph else by_value(tensor)
+    holders = [node.attributes for graph in _bodies(model) for node in graph]
+    for attributes in (*holders, *(function.attributes for function in model.functions.values())):
+        for name, attribute in list(attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                attributes[name] = ir.AttrTensor(name, by_value(attached(attribute.value)))
     return list(files)

@@ -1,9 +1,8 @@
 """The one form of a float model that calibration observes and quantization rewrites."""
 
-import onnx
 import onnx_ir as ir
 
-from qtool.errors import QtoolError, brief
+from qtool.errors import QtoolError
 from qtool.graph.edit import Editor
 from qtool.graph.load import ModelFile
 from qtool.graph.passes import simplify
@@ -13,7 +12,7 @@ from qtool.graph.passes.gemm import normalise_gemms, normalise_matmuls
 from qtool.graph.passes.hard_swish import fuse_hard_swish
 from qtool.graph.passes.opset import upgrade_opset
 from qtool.graph.passes.pad import fold_pads
-from qtool.graph.shapes import infer_shapes, skeleton
+from qtool.graph.shapes import infer_shapes
 
 VERSION = 1
 """Raise this when a pass changes which tensors exist or what they hold: calibrations record it."""
@@ -27,7 +26,6 @@ def normalise(file: ModelFile) -> ir.Model:
         )
     model = file.model.clone()
     simplify(model)
-    _check(model, file)
     infer_shapes(model)
     model = upgrade_opset(model)
     for rewrite in (
@@ -43,20 +41,3 @@ def normalise(file: ModelFile) -> ir.Model:
             editor.tidy()
             infer_shapes(model)
     return model
-
-
-def _check(model: ir.Model, file: ModelFile) -> None:
-    """The passes rely on operators having the inputs and attributes that their schemas demand."""
-    proto = skeleton(model)
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version = proto.ir_version
-    context.opset_imports = {entry.domain: entry.version for entry in proto.opset_import}
-    try:
-        for node in proto.graph.node:
-            has_body = any(attribute.HasField("g") for attribute in node.attribute)
-            if not has_body and onnx.defs.has(node.op_type, context.opset_imports.get("", 1)):
-                onnx.checker.check_node(node, context)
-    except onnx.checker.ValidationError as error:
-        raise QtoolError(
-            f"{file.path} is not a valid ONNX model: {brief(error)}. Export it again."
-        ) from error

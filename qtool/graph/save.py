@@ -2,6 +2,9 @@
 
 import hashlib
 import re
+import shutil
+import tempfile
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +12,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qtool.errors import QtoolError
+from qtool.graph.external import by_value
+from qtool.graph.load import ModelFile
 from qtool.runtime import OrtSession
-from qtool.signature import Array
 
 MAX_SINGLE_FILE_BYTES = 1 << 30  # protobuf stops at 2 GB, and is slow and greedy well before
 _INLINE_BYTES = 4096
 _ALIGNMENT = 4096
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _NUMPY_KINDS = "fiu"
 
 
@@ -28,7 +34,7 @@ def save_model(model: ir.Model, path: Path) -> None:
     outside = {v: t for v, t in stored.items() if is_large and _is_bulky(t)}
     for value, tensor in stored.items():
         if value not in outside and isinstance(tensor, ir.ExternalTensor):
-            value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=value.name)
+            value.const_value = by_value(tensor)
     if outside:
         _write_data_file(outside, path)
     path.write_bytes(ir.serde.serialize_model(copy).SerializeToString(deterministic=True))
@@ -51,6 +57,7 @@ def _write_data_file(tensors: Mapping[ir.Value, ir.TensorProtocol], model: Path)
             data = np.ascontiguousarray(tensor.numpy()).data
             digest.update(data)
             file.write(data)
+            del data
     name = unnamed.rename(model.with_name(f"{model.name}.{digest.hexdigest()[:16]}.data")).name
     for (value, tensor), offset in zip(tensors.items(), offsets, strict=True):
         value.const_value = _reference(value, tensor, name, offset)
@@ -59,31 +66,60 @@ def _write_data_file(tensors: Mapping[ir.Value, ir.TensorProtocol], model: Path)
 def _reference(
     value: ir.Value, tensor: ir.TensorProtocol, file: str, offset: int
 ) -> ir.ExternalTensor:
-    shape = ir.Shape(tensor.shape)
+    shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(
         file, offset, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
     )
 
 
+def open_file_in_ort(file: ModelFile, **options: Any) -> OrtSession:
+    if file.is_mended:
+        return open_in_ort(file.model, **options)
+    return OrtSession(file.path, **options)
+
+
 def open_in_ort(
     model: ir.Model, *, config: Mapping[str, str] | None = None, **options: Any
 ) -> OrtSession:
-    """Load a model without writing a file. `options` are those of `OrtSession`."""
+    """Load a model that has no file. `options` are those of `OrtSession`."""
     bare = model.clone()
     settings = dict(config or {})
-    weights: dict[str, Array] = {}
-    for name, value in bare.graph.initializers.items():
+    computed: dict[ir.Value, ir.TensorProtocol] = {}
+    for value in list(bare.graph.initializers.values()):
         tensor = value.const_value
-        if tensor is None or not (value.uses() or value.is_graph_output()):
-            continue
-        if not _is_bulky(tensor):
-            if isinstance(tensor, ir.ExternalTensor):
-                value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=name)
+        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            del bare.graph.initializers[str(value.name)]
         elif isinstance(tensor, ir.ExternalTensor):
-            settings["session.model_external_initializers_file_folder_path"] = str(tensor.base_dir)
-        else:
-            # Handed over beside the graph, which saves a copy and avoids protobuf's 2 GB limit.
-            weights[name] = np.ascontiguousarray(tensor.numpy())
-            value.const_value = _reference(value, tensor, "memory", 0)
+            if _is_bulky(tensor) and not Path(tensor.path).is_symlink():
+                settings[_DATA_FOLDER] = str(tensor.base_dir)
+            elif _is_bulky(tensor) and value.uses():
+                computed[value] = tensor  # ONNX Runtime cannot tell where a link may lead
+            else:
+                value.const_value = by_value(tensor)
+        elif tensor is not None and _is_bulky(tensor) and value.uses():
+            computed[value] = tensor
+    if sum(tensor.nbytes for tensor in computed.values()) > MAX_SINGLE_FILE_BYTES:
+        return _open_from_disk(model, config=config, **options)
+    # Handed over beside the graph, which saves a copy.
+    weights = {str(v.name): np.ascontiguousarray(tensor.numpy()) for v, tensor in computed.items()}
+    for value, tensor in computed.items():
+        value.const_value = _reference(value, tensor, "memory", 0)
     content = ir.serde.serialize_model(bare).SerializeToString()
     return OrtSession(content, config=settings, weights=weights, **options)
+
+
+def _open_from_disk(model: ir.Model, **options: Any) -> OrtSession:
+    """ONNX Runtime maps a file, but copies what it is handed in memory."""
+    path = Path(tempfile.mkdtemp(prefix="qtool-"), "model.onnx")
+    try:
+        save_model(model, path)
+        session = OrtSession(path, **options)
+    except OSError as error:
+        raise QtoolError(
+            f"Cannot write the model's weights to {path.parent}: {error.strerror}. "
+            "Point TMPDIR at a disk with room for a copy of the model."
+        ) from error
+    finally:
+        shutil.rmtree(path.parent, ignore_errors=True)
+    weakref.finalize(session, shutil.rmtree, path.parent, True)  # Windows keeps a mapped file
+    return session

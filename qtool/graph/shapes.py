@@ -3,6 +3,7 @@
 import onnx
 import onnx_ir as ir
 
+from qtool.graph.limits import check_size
 from qtool.graph.query import input_at, is_op, rank
 
 _MAX_RANK = 64
@@ -59,6 +60,7 @@ def _infer_once(model: ir.Model) -> None:
                 value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
                 shape = ir.serde.deserialize_type_proto_for_shape(proto)
                 value.shape = value.shape if shape is None else shape
+                check_size(value.name, [size for size in shape or () if isinstance(size, int)])
 
 
 def forget_shapes(model: ir.Model) -> None:

@@ -10,6 +10,7 @@ from qtool.engine.ops.registry import axis_in, integers, lowers
 from qtool.engine.ops.views import broadcast, sliced
 from qtool.engine.steps import Builder, memory_order
 from qtool.engine.view import Value, View, inverse
+from qtool.graph.limits import check_size
 from qtool.signature import Array
 
 _SOURCE_POSITIONS: dict[str, Callable[[Array, Any, int], Any]] = {
@@ -66,6 +67,7 @@ def _concat(b: Builder, node: Node, *parts: Any) -> Value:
 @lowers("Tile", known=[1])
 def _tile(b: Builder, node: Node, x: Value, repeats: Array) -> Value:
     pairs = list(zip(repeats.tolist(), x.shape, strict=True))
+    check_size(node.name, [times * size for times, size in pairs])
     spread = b.reshape(x, [n for _, size in pairs for n in (1, size)])
     tiles = broadcast(spread, tuple(n for pair in pairs for n in pair))
     return b.reshape(tiles, [times * size for times, size in pairs])

@@ -11,6 +11,7 @@ from qtool.engine.ops import elementwise
 from qtool.engine.ops.registry import axis_in, integers, lowers
 from qtool.engine.steps import Builder
 from qtool.engine.view import Value
+from qtool.graph.limits import check_size
 from qtool.signature import Array
 
 _REDUCERS: dict[str, np.ufunc] = {
@@ -69,6 +70,7 @@ def _batch_norm(b: Builder, node: Node, x: Value, *statistics: Value) -> Value:
 
 @lowers("Range", known=[0, 1, 2])
 def _range(b: Builder, node: Node, start: Array, limit: Array, delta: Array) -> Value:
+    check_size(node.name, [int((limit.item() - start.item()) / delta.item())])
     return np.arange(start.item(), limit.item(), delta.item()).astype(start.dtype)
 
 
@@ -78,6 +80,7 @@ def _range(b: Builder, node: Node, start: Array, limit: Array, delta: Array) -> 
     accepts=lambda graph, node: elementwise.is_plain(node.attrs.get("value", np.zeros(1)).dtype),
 )
 def _constant_of_shape(b: Builder, node: Node, shape: Array) -> Value:
+    check_size(node.name, shape.tolist())
     fill = node.attrs.get("value", np.zeros((), np.float32))
     return np.broadcast_to(fill.reshape(()), shape.tolist())
 

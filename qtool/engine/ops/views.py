@@ -9,6 +9,7 @@ from qtool.engine.graph import Node
 from qtool.engine.ops.registry import axis_in, has_one_result, integers, lowers
 from qtool.engine.steps import Builder
 from qtool.engine.view import Shape, Value, View
+from qtool.graph.limits import check_size
 from qtool.signature import Array
 
 
@@ -108,6 +109,7 @@ def _split(b: Builder, node: Node, x: Value, given: Array | None = None) -> list
 
 @lowers("Expand", known=[1])
 def _expand(b: Builder, node: Node, x: Value, shape: Array) -> Value:
+    check_size(node.name, shape.tolist())
     return broadcast(x, np.broadcast_shapes(x.shape, tuple(shape.tolist())))
 
 

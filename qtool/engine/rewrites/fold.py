@@ -9,6 +9,7 @@ from qtool.engine.lower import can_lower, lower_nodes
 from qtool.engine.ops.products import PRODUCTS
 from qtool.engine.steps import Builder
 from qtool.engine.view import Value
+from qtool.graph.limits import FoldingBudget
 from qtool.kernels import Backend
 
 _COMPARED_ELEMENTS = 8
@@ -18,6 +19,7 @@ def fold_constants(graph: Graph, backend: Backend, own: Container[str] = ()) -> 
     """Of the engine's own operators, only those in `own` are folded."""
     graph.tidy()
     builder, constants = Builder(backend, graph.opset), graph.constants
+    budget = FoldingBudget(constants.values())
     for node in graph.nodes:
         if not all(name in constants for name in node.inputs if name):
             continue
@@ -27,6 +29,7 @@ def fold_constants(graph: Graph, backend: Backend, own: Container[str] = ()) -> 
         lower_nodes(builder, [node], values)
         for name in node.outputs:
             if isinstance(result := values.get(name), np.ndarray | np.generic):
+                budget.spend(result.nbytes if result.base is None else 0)
                 graph.set_constant(name, np.asarray(result))
     graph.tidy()
 

@@ -7,13 +7,11 @@ import onnx
 import onnx_ir as ir
 
 from qtool.errors import QtoolError
+from qtool.graph import limits
 from qtool.graph.edit import Editor, bodies_of, graph_of
 from qtool.graph.query import attribute, is_constant, is_op, operand
 from qtool.runtime import OrtSession
 from qtool.signature import Array
-
-MAX_GROWTH_ELEMENTS = 1 << 20
-"""A node whose result outgrows its inputs by more than this is left for run time."""
 
 _NEVER_FOLDED = {
     "Bernoulli",
@@ -26,6 +24,7 @@ _NEVER_FOLDED = {
 
 
 def fold_constants(editor: Editor) -> None:
+    budget = limits.FoldingBudget(v.const_value for v in editor.model.graph.initializers.values())
     for node in list(editor.model.graph.all_nodes()):
         inputs = [value for value in node.inputs if value is not None]
         if node.domain or node.op_type in _NEVER_FOLDED or bodies_of(node) or not inputs:
@@ -35,6 +34,7 @@ def fold_constants(editor: Editor) -> None:
         results = _evaluate(node, editor.model)
         if results is None:
             continue
+        budget.spend(sum(result.nbytes for result in results if isinstance(result, np.ndarray)))
         for old, result in zip([v for v in node.outputs if v.name], results, strict=True):
             name, new = old.name, editor.constant(f"{old.name}_folded", result)
             old.replace_all_uses_with(new)
@@ -52,7 +52,10 @@ def _evaluate(node: ir.Node, model: ir.Model) -> list[Array] | list[ir.TensorPro
     try:
         single = _single_node_model(node, arrays, model.opset_imports[""])
         sizes = [_known_size(output) for output in single.graph.output]
-        if sum(sizes) > sum(array.size for array in arrays.values()) + MAX_GROWTH_ELEMENTS:
+        if (
+            sum(sizes)
+            > sum(array.size for array in arrays.values()) + limits.MAX_FOLDING_GROWTH_ELEMENTS
+        ):
             return None
         session = OrtSession(single.SerializeToString(), threads=1)
         results = session.run({v.name: arrays[v.name] for v in single.graph.input})

@@ -61,7 +61,9 @@ class LayerWriter:
         editor, node, bias = self._editor, layer.node, layer_plan.bias
         weights = self._weights(layer, layer_plan)
         axis = {"axis": layer.output_axis} if rank(weights.scale) else {}
-        real = editor.add(node, "DequantizeLinear", weights.inputs, f"{layer.name}_weight", **axis)
+        # In a subgraph, ONNX Runtime fails to load a weight-only MatMul with outer weights.
+        near = weights.values if layer_plan.treatment is Treatment.WEIGHT_ONLY else node
+        real = editor.add(near, "DequantizeLinear", weights.inputs, f"{layer.name}_weight", **axis)
         node.replace_input_with(0, source)
         node.replace_input_with(1, real)
         if bias is None:

@@ -1,0 +1,1 @@
+"""Damaged files for qtool to read. See docs/scale.md."""

@@ -1,0 +1,87 @@
+"""Weights in files beside a model: kept inside its folder, and in memory only while in use."""
+
+import mmap
+import os
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.errors import QtoolError
+from qtool.signature import Array
+
+_MAPPED_BYTES = 1 << 20  # a mapping holds a file descriptor, so small tensors are copied
+
+
+class MappedTensor(ir.ExternalTensor):
+    """Each array maps its own bytes and unmaps them when dropped; onnx-ir's stay for good."""
+
+    def numpy(self) -> Array:
+        content, shape = self._content(), self.shape.numpy()
+        if self.dtype.bitwidth < 8:
+            return ir.PackedTensor(content, self.dtype, shape=self.shape).numpy()
+        return content.view(self.dtype.numpy()).reshape(shape)
+
+    def __array__(self, dtype: Any = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def tobytes(self) -> bytes:
+        return self._content().tobytes()
+
+    def _content(self) -> Array:
+        offset, size = self.offset or 0, self.nbytes
+        with open(self.path, "rb") as file:
+            if os.fstat(file.fileno()).st_size < offset + size:
+                raise QtoolError(f"{self.path} changed while it was read. Run again.")
+            if size < _MAPPED_BYTES:
+                file.seek(offset)
+                return np.frombuffer(file.read(size), np.uint8)
+            lead = offset % mmap.ALLOCATIONGRANULARITY
+            pages = mmap.mmap(
+                file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=offset - lead
+            )
+        content = np.frombuffer(pages, np.uint8, size, lead)
+        return content.copy() if lead % max(self.dtype.itemsize, 1) else content
+
+
+def mapped(tensor: ir.ExternalTensor, model: Path) -> MappedTensor:
+    """Refuses a tensor that lies outside the model's folder, or outside its file."""
+    location, folder = os.fspath(tensor.location), model.absolute().parent
+    file, offset = folder / location, tensor.offset or 0
+    try:
+        if not _is_inside(location, model):
+            raise QtoolError(
+                f"{model} keeps weights in {location!r}, outside its own folder, which qtool "
+                "refuses. Save the model again with its data file beside it."
+            )
+        size = file.stat().st_size if file.is_file() else -1
+    except (OSError, ValueError, RuntimeError):  # the last is a loop of links
+        size = -1
+    if not 0 <= offset <= size - tensor.nbytes or tensor.length not in (None, 0, tensor.nbytes):
+        raise QtoolError(
+            f"{model} keeps weights in {location!r}, which is missing, truncated or another file. "
+            "Copy the right one beside the model."
+        )
+    name, dtype, shape = str(tensor.name), tensor.dtype, tensor.shape
+    return MappedTensor(
+        location, offset, tensor.nbytes, dtype, shape=shape, name=name, base_dir=folder
+    )
+
+
+def by_value(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same tensor, in a form that is written into a model and not as a path."""
+    return ir.LazyTensor(
+        lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()), name=tensor.name
+    )
+
+
+def _is_inside(location: str, model: Path) -> bool:
+    # ONNX Runtime reads a location that starts with "*" as an address in memory.
+    written = PureWindowsPath(location)
+    if written.anchor or ".." in written.parts or location.startswith("*"):
+        return False
+    # Model caches link a folder's files into one store, so the model's real folder counts too.
+    homes = (model.absolute().parent.resolve(), model.resolve().parent)
+    real = (model.absolute().parent / location).resolve()
+    return any(real.is_relative_to(home) for home in homes)
