@@ -35,8 +35,8 @@ MIN_SAMPLES = 4
 # The most that a search uses: SQNR settles early, a count of answers late.
 _SQNR_SAMPLES, _METRIC_SAMPLES = 64, 1024
 _RANKING_SAMPLES = 16
-_LEAST_MARGIN_DB, _MOST_MARGIN_DB = 0.25, 3.0
-_CALIBRATION_MARGIN_DB = 0.5  # ranges and biases were fitted to those samples
+_LEAST_MARGIN_DB, _MOST_MARGIN_DB = 0.5, 3.0
+_CALIBRATION_LEAD_DB = 0.5  # ranges and biases were fitted to those samples
 # What a choice must gain where the default passes on the search's samples by luck.
 _SQNR_STEP_DB, _METRIC_STEP_DB = 1.0, 3.0
 
@@ -127,7 +127,9 @@ class BudgetSearch:
         if parts is None:
             return None
         comparison, first, unseen = parts
-        is_calibration = unseen is judged_on  # else the verdict's samples are like the search's
+        is_split = unseen is not judged_on
+        leads = self._leads(default, first, len(judged_on) / len(unseen))
+        leads = leads if is_split else [max(lead, _CALIBRATION_LEAD_DB) for lead in leads]
         layers, costs = default.quantization.layers, self._costs(default, comparison.dataset)
         trials: dict[frozenset[tuple[str, Treatment]], tuple[_Trial, bool]] = {}
         step = _METRIC_STEP_DB if self._counts_answers else _SQNR_STEP_DB
@@ -138,7 +140,8 @@ class BudgetSearch:
                 plan = make_plan(self.context, self._overrides(layers, moves))
                 with self.stage(emit(self.context, plan)) as staged:
                     trial = self._try(comparison, staged)
-                is_safe = all(g.margin >= _safety(g, is_calibration) for g in trial.gates)
+                needs = zip(trial.gates, leads, strict=True)
+                is_safe = all(gate.margin >= _safety(gate, lead) for gate, lead in needs)
                 # Luck can pass a gate on few samples, but hardly beats the SQNR of every failure.
                 is_doubtful = first.passed or not all(gate.decided for gate in trial.gates)
                 is_lucky = is_doubtful and trial.sqnr_db <= max(failures_db) < MAX_SQNR_DB
@@ -194,6 +197,11 @@ class BudgetSearch:
         comparison = self._comparison(judged_on.subset(searched))
         return comparison, self._try(comparison, default.file), judged_on.subset(unseen)
 
+    def _leads(self, default: Attempt, first: _Trial, dilution: float) -> list[float]:
+        """How much better the default did on the search's samples than on the others, in dB."""
+        pairs = zip(first.gates, judge_accuracy(self.gates, default.measured), strict=True)
+        return [max(a.value - b.value, 0) * dilution if a.unit == "dB" else 0 for a, b in pairs]
+
     def _costs(self, default: Attempt, dataset: Dataset) -> list[LayerCost]:
         analysis = LayerAnalysis(self.context.model, default.file, self.options)
         few = dataset.subset(draw(dataset, _RANKING_SAMPLES, self.seed))
@@ -234,13 +242,12 @@ class BudgetSearch:
         ]
 
 
-def _safety(gate: GateResult, is_calibration: bool = False) -> float:
+def _safety(gate: GateResult, lead_db: float = 0.0) -> float:
     """The room that a gate needs on the search's samples, so as to hold on others too."""
     doubt = math.inf if gate.interval is None else (gate.interval[1] - gate.interval[0]) / 2
     doubt *= math.sqrt(2)  # the verdict's samples err as well
     if gate.unit == "dB":
-        margin = min(max(doubt, _LEAST_MARGIN_DB), _MOST_MARGIN_DB)
-        return margin + _CALIBRATION_MARGIN_DB * is_calibration
+        return min(max(doubt, _LEAST_MARGIN_DB) + lead_db, _MOST_MARGIN_DB)
     allowance = gate.limit if gate.bound == "max" else 100 - gate.limit
     return min(doubt, max(allowance, 0) / 2)
 

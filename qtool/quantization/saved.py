@@ -1,14 +1,14 @@
 """A plan's choices as a file, to replay on a retrained model. See docs/accuracy-guide.md."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from qtool.errors import QtoolError, suggestion
+from qtool.errors import QtoolError, some_of, suggestion
 from qtool.files import write_atomically
 from qtool.quantization.context import Context
 from qtool.quantization.options import QuantizeOptions
@@ -64,7 +64,7 @@ class SavedPlan:
             x.name for x in self.layers.values() if found.get(x.name, x.op_type) != x.op_type
         ]
         faults = [
-            f"{what} {_some(names)}"
+            f"{what} {some_of([*map(repr, names)])}"
             for what, names in (
                 ("the model lacks", gone),
                 ("the plan lacks", new),
@@ -152,7 +152,3 @@ def _document(path: Path) -> object:
 def _changed(options: QuantizeOptions) -> dict[str, Any]:
     defaults = asdict(QuantizeOptions())
     return {name: value for name, value in asdict(options).items() if value != defaults[name]}
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")

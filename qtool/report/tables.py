@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from qtool.errors import some_of
 from qtool.evaluation.results import GateResult, OutputResult
 from qtool.report import wording
 from qtool.report.schema import PlannedLayer, Report
@@ -146,8 +147,8 @@ def left_in_float(report: Report, names: int = 12) -> Table:
     total = sum(layer.macs or 0 for layer in layers)
     rows = [
         (
-            _some([layer.name for layer in group], names),
-            _some(list(dict.fromkeys(layer.op_type for layer in group)), 3),
+            some_of([layer.name for layer in group], names),
+            some_of(list(dict.fromkeys(layer.op_type for layer in group)), 3),
             treatment_name(treatment),
             reason,
             percent(sum(layer.macs or 0 for layer in group) / max(total, 1) or None),
@@ -279,8 +280,3 @@ def _agreement(output: OutputResult) -> str:
         if output.agreement is None
         else f"{percent(output.agreement)} ({output.agreement_kind})"
     )
-
-
-def _some(names: list[str], shown: int) -> str:
-    more = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + more

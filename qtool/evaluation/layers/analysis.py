@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from qtool import progress
 from qtool.data.dataset import Batch, Dataset
-from qtool.errors import QtoolError
+from qtool.errors import QtoolError, some_of
 from qtool.evaluation.layers.matching import match_layers
 from qtool.evaluation.layers.simulation import Call, Simulated, SimulatedLayer
 from qtool.evaluation.layers.stages import Stages
@@ -199,13 +199,13 @@ class LayerAnalysis:
 
     def _gaps(self) -> Iterator[str]:
         for reason, names in self._matches.missed.items():
-            yield f"Not analysed: {_some(names)} ({reason})."
+            yield f"Not analysed: {some_of(names)} ({reason})."
 
     def _doubts(self, costs: Sequence[LayerCost], sums: LayerSums) -> Iterator[str]:
         layers = (layer for layer in self._layers if isinstance(layer, SimulatedLayer))
         if unlike := [str(layer.node.name) for layer in layers if layer.weights_differ()]:
             yield (
-                f"The weights of {_some(unlike)} are far from the float model's. If another tool "
+                f"The weights of {some_of(unlike)} are far from the float model's. If another tool "
                 "rescaled them or left BatchNorm unfolded, or this is another float model, their "
                 "figures mean nothing."
             )
@@ -241,7 +241,3 @@ def _float_ends(model: ir.Model) -> list[ir.Value]:
 
 def _is_float_tensor(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
