@@ -47,11 +47,7 @@ if TYPE_CHECKING:
 )
 @click.option("--profile", is_flag=True, help="Show each layer's kernel, time and GMAC/s.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-@options.batch_size_option
-@options.threads_option
-@options.backend_option
-@options.device_option
-@options.op_library_option
+@options.session_options
 @data_options
 def command(
     models: tuple[Path, ...],

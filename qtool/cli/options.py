@@ -96,3 +96,11 @@ batch_size_option = click.option(
     metavar="N",
     help="Samples in each call of the model, unless the model fixes that.",
 )
+
+
+def session_options(command: Callback) -> Callback:
+    """The options of a command that runs a model on the engine."""
+    shared = (batch_size_option, threads_option, backend_option, device_option, op_library_option)
+    for option in reversed(shared):
+        command = option(command)
+    return command

@@ -25,11 +25,7 @@ from qtool.data.options import DataOptions
     metavar="PATH",
     help="An .npz of outputs by name, with samples on axis 0; or a folder, for one file a call.",
 )
-@options.batch_size_option
-@options.threads_option
-@options.backend_option
-@options.device_option
-@options.op_library_option
+@options.session_options
 @data_options
 def command(
     model: Path,

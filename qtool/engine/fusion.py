@@ -10,7 +10,16 @@ from qtool.engine.steps import Lowered, Step
 from qtool.engine.view import Value, View
 from qtool.kernels import Quantize, Residual, ToCodes, ToFloat
 
-_WRITE_ROWS = ("add", "dequantize", "elementwise", "layer", "lookup", "multiply", "quantize")
+_WRITE_ROWS = (
+    "add",
+    "dequantize",
+    "elementwise",
+    "layer",
+    "lookup",
+    "multiply",
+    "quantize",
+    "sigmoid",
+)
 
 Rule = Callable[[Step, Step, str], bool]
 """Given a step, a later one and which of its inputs the first makes, tries to extend the first."""

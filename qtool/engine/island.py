@@ -110,16 +110,14 @@ class Island:
             model.graph.input.append(_value_info(name, self._declared.get(name), feeds.get(name)))
         return model
 
-    def _open(
-        self, model: onnx.ModelProto, weights: Mapping[str, Array] | None = None
-    ) -> OrtSession:
+    def _open(self, model: onnx.ModelProto, **settings: Any) -> OrtSession:
         return OrtSession(
             model.SerializeToString(),
             what=f"the model's float part ({self.name})",
             threads=self._context.backend.threads,
             op_libraries=self._context.op_libraries,
             config=_EXACT,
-            weights=weights,
+            **settings,
         )
 
     def _session(self, feeds: Mapping[str, Any]) -> OrtSession:
@@ -128,7 +126,7 @@ class Island:
             self._sessions, self._process = {}, os.getpid()
         key = tuple(_kind_of(x) for name, x in feeds.items() if name not in self._declared)
         if key not in self._sessions:
-            self._sessions[key] = self._open(self._typed(feeds), self._weights)
+            self._sessions[key] = self._open(self._typed(feeds), weights=self._weights)
         return self._sessions[key]
 
     def _work_on(self, feeds: Mapping[str, Any]) -> "_Work":

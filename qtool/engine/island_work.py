@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from qtool.engine.coverage import LayerWork
@@ -40,7 +41,7 @@ def measure_work(
     model: onnx.ModelProto,
     counted: Sequence[Counted],
     feeds: Mapping[str, Any],
-    open_session: Callable[[onnx.ModelProto], OrtSession],
+    open_session: Callable[..., OrtSession],
 ) -> list[LayerWork]:
     """Run a copy of the island with zeros for weights, and ask it for shapes only.
 
@@ -61,7 +62,9 @@ def measure_work(
     for name in dict.fromkeys(name for node in counted for name in node.tensors):
         graph.node.append(helper.make_node("Shape", [name], [f"{name}~shape"]))
         graph.output.add(name=f"{name}~shape")
-    shapes = open_session(model).run(feeds)
+    options = ort.SessionOptions()  # folding would make all the zero weights at once
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    shapes = open_session(model, options=options).run(feeds)
     return [
         LayerWork(
             node.name,

@@ -99,6 +99,8 @@ def _because_of_neighbours(node: ir.Node, x: ir.Node, weights: ir.Node) -> str |
             return f"the {readers[0].op_type} after it is narrower than the range of its result"
     if node.op_type == "Conv" and len(readers) > 1:
         return "its result is quantized in more than one way"
+    if quantized and {_code_type(reader) for reader in readers} != {_code_type(x)}:
+        return "its input and its result have different 8-bit types"
     if node.op_type == "Gemm":
         if bias is not None and attribute(node, "beta", 1.0) != 1:
             return "its beta is not 1"
@@ -121,8 +123,9 @@ def _dequantizer(value: ir.Value | None) -> ir.Node | None:
     return producer(value, "DequantizeLinear")
 
 
-def _code_type(dequantize: ir.Node) -> ir.DataType | None:
-    known = (v.dtype for v in (input_at(dequantize, 2), dequantize.inputs[0]) if v is not None)
+def _code_type(node: ir.Node) -> ir.DataType | None:
+    codes = node.outputs[0] if is_op(node, "QuantizeLinear") else node.inputs[0]
+    known = (value.dtype for value in (input_at(node, 2), codes) if value is not None)
     return next(filter(None, known), None)
 
 

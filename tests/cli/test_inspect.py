@@ -11,6 +11,7 @@ from tests.engine.models import SAMPLE_MODELS, floats, parse, scales, weights
 CONV = "k = DequantizeLinear <axis = 0> (filters, ws, wz)  c = Conv (d, k)"
 MATRIX = "k = DequantizeLinear <axis = 1> (w, ws, wz)  rows = Flatten (x)"
 ROWS = f"{MATRIX}  rq = QuantizeLinear (rows, s, z)  r = DequantizeLinear (rq, s, z)"
+SIGNED = "e = QuantizeLinear (m, s, zi)  y = DequantizeLinear (e, s, zi)"
 
 
 def inspect(*arguments):
@@ -25,6 +26,7 @@ def quantized(tmp_path, body, filters=None):
             q = QuantizeLinear (x, s, z)  d = DequantizeLinear (q, s, z)  {body} }}""",
         s=0.03,
         z=np.uint8(121),
+        zi=np.int8(3),
         w=weights(8, 4),
         filters=weights(4, 8, 1, 1) if filters is None else filters,
         ws=scales(4),
@@ -32,6 +34,8 @@ def quantized(tmp_path, body, filters=None):
         bias=floats(4),
     )
     model.graph.output[0].type.tensor_type.ClearField("shape")
+    if SIGNED in body:  # as an output, it cannot be turned into uint8
+        model.graph.output.add(name="e")
     onnx.save(model, tmp_path / "model.onnx")
     return tmp_path / "model.onnx"
 
@@ -55,6 +59,7 @@ def test_a_float_model():
         (f"{CONV}  r = Relu (c)  e = QuantizeLinear (r, s, z) "
          "y = DequantizeLinear (e, s, z)", "Relu", True),
         (f"{ROWS}  y = MatMul (r, k)", "", True),
+        (f"{ROWS}  m = MatMul (r, k)  {SIGNED}", "different 8-bit types", True),
         (f"{ROWS}  y = Gemm (r, k, bias)", "bias is float", True),
         (f"{ROWS}  m = MatMul (r, k)  y = Add (m, bias)", "float Gemm", True),
         (f"{MATRIX}  y = MatMul (rows, k)", "only its weights", False),

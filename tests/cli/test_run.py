@@ -69,3 +69,17 @@ def test_the_data_is_never_overwritten():
     saved("model.onnx", "(float[n,8] x) => (float[n,4] y)")
     assert run("model.onnx", "--data", "data.npz", "-o", "data.npz").exit_code == 2
     assert list(np.load("data.npz")) == ["x"]
+
+
+def test_outputs_for_shorter_texts_are_padded_with_zeros(tmp_path):
+    signature = "(float[n,t,8] x, int64[n,t] attention_mask) => (float[n,t,4] y)"
+    model = saved("model.onnx", signature)
+    (tmp_path / "texts").mkdir()
+    parts = [{"x": floats(2, t, 8), "attention_mask": np.ones((2, t), np.int64)} for t in (3, 5)]
+    for index, feeds in enumerate(parts):
+        np.savez(f"texts/{index}.npz", **feeds)
+    result = run("model.onnx", "--data", "texts", "-o", "out.npz")
+    assert result.exit_code == 0, result.output
+    short, long = (oracle(model, feeds)["y"] for feeds in parts)
+    expected = np.concatenate([np.pad(short, [(0, 0), (0, 2), (0, 0)]), long])
+    np.testing.assert_allclose(np.load("out.npz")["y"], expected, atol=1e-5)

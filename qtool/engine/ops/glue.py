@@ -10,7 +10,7 @@ from qtool.engine.graph import Node
 from qtool.engine.ops import elementwise
 from qtool.engine.ops.registry import axis_in, integers, lowers
 from qtool.engine.steps import Builder
-from qtool.engine.view import Value
+from qtool.engine.view import Value, View, inverse
 from qtool.graph.limits import check_size
 from qtool.signature import Array
 
@@ -38,6 +38,14 @@ def _cast(b: Builder, node: Node, x: Value) -> Value:
 @lowers("CastLike")
 def _cast_like(b: Builder, node: Node, x: Value, like: Value) -> Value:
     return b.cast(x, like.dtype)
+
+
+@lowers("Sigmoid")
+def _sigmoid(b: Builder, node: Node, x: Value) -> Value:
+    if x.dtype != np.float32 or not isinstance(x, View):
+        return b.map(node.op, x)
+    (x,), shape, order = b.aligned(x)
+    return b.step("sigmoid", {"x": x}, b.new(shape, np.float32)).transpose(inverse(order))
 
 
 @lowers("Relu")

@@ -94,7 +94,7 @@ def _drop_redundant_clip(graph: Graph, node: Node, clip: Node) -> None:
     if scale is None or zero is None or (bounds := _bounds(graph, clip)) is None:
         return
     quant = quant_from(scale, zero, zero.dtype)
-    if (quant.limits == quantized(bounds[:, None], quant).T).all():
+    if np.all(np.array(quant.limits) == quantized(bounds[:, None], quant).T):
         graph.define(replace(node, inputs=[clip.inputs[0], *node.inputs[1:]]))
 
 
