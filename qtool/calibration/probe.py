@@ -61,7 +61,7 @@ class Probe:
         )
 
     def run(self, batch: Batch) -> dict[str, list[Array]]:
-        """Each site's non-empty values in this call: several in a loop, none in a branch not taken."""
+        """Each site's non-empty values: several in a loop, none in a branch not taken."""
         outputs = self._session.run(batch.feeds)
         found = {
             name: _unpack(outputs[outlet]) if nested else [outputs[outlet]]

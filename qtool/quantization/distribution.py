@@ -19,6 +19,8 @@ Bins = tuple[Array, Array, Array]
 _UNSEEN_VALUES = 4.0
 _PEERS = 64  # channels of like size, whose tails are measured together
 _TAIL_BINS = 8
+_SILENCE_POWER = 8
+_MOST_GROWTH = 8
 _ROUNDING_NOISE = 1 / (12 * 255**2)
 
 
@@ -132,24 +134,26 @@ def _extrapolate(statistics: TensorStatistics, mean: Array) -> tuple[Array, Arra
     seconds = np.where(np.isfinite(statistics.runners_up.T), statistics.runners_up.T, mean)
     sides = np.array([[-1], [1]])
     spans, earlier = (np.maximum(sides * (values - mean), 0) for values in (ends, seconds))
-    tails = np.array([_tail_lengths(*side) for side in zip(spans, earlier, strict=True)])
     seen = np.maximum(statistics.counts[:, :, 1:].sum((1, 2)), 1)
+    silence = statistics.counts[:, :, 0].sum(1) / statistics.counts.sum((1, 2))
+    tails = np.array([_tail_lengths(*side, silence) for side in zip(spans, earlier, strict=True)])
     rounding = _ROUNDING_NOISE * (ends[1] - ends[0] + tails.sum(0)) ** 2 + 1e-300
     lengths = np.log(np.maximum(2 * _UNSEEN_VALUES * tails**2 / seen / rounding, 1))
     return sides * tails, np.clip(ends + sides * lengths * tails, ends[0].min(), ends[1].max())
 
 
-def _tail_lengths(spans: Array, earlier: Array) -> Array:
+def _tail_lengths(spans: Array, earlier: Array, silence: Array) -> Array:
     """Leave-one-out: the loudest call outdid the next by as much as a new call may outdo it.
 
     This is measured apart for channels of each size, since the quiet ones surprise the most.
+    `silence` is each channel's share of exact zeros.
     """
     peers = np.array_split(np.argsort(earlier, kind="stable"), np.clip(len(spans) // _PEERS, 1, 8))
     sizes = np.maximum([np.median(earlier[group]) for group in peers], 1e-6 * spans.max() + 1e-30)
-    growth = [
-        np.sqrt(np.mean(((spans - earlier)[group] / np.maximum(earlier[group], size)) ** 2))
-        for group, size in zip(peers, sizes, strict=True)
-    ]
-    at = np.log(np.maximum(spans, sizes[0]))
-    tails: Array = np.exp(at + np.interp(at, np.log(sizes), np.log(np.add(growth, 1e-9))))
+    # A channel that hardly ever spoke says little of its own size.
+    floors = np.maximum(sizes[0] * silence**_SILENCE_POWER, 1e-30)
+    gaps = (spans - earlier) / np.maximum(np.maximum(earlier, floors), spans / _MOST_GROWTH)
+    growth = [np.sqrt(np.mean(gaps[group] ** 2)) + 1e-9 for group in peers]
+    own = np.maximum(spans, floors)
+    tails: Array = own * np.exp(np.interp(np.log(own), np.log(sizes), np.log(growth)))
     return np.minimum(tails, spans.max())

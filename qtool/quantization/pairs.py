@@ -1,7 +1,8 @@
 """Which weights share a 16-bit sum on x86 without VNNI.
 
 `vpmaddubsw` adds two neighbouring uint8 x int8 products and saturates. No input can make it do so
-while the two weights' sum is within `PAIR_LIMIT`. Filters have the axes (group, output, input, tap).
+while the two weights' sum is within `PAIR_LIMIT`.
+Filters have the axes (group, output, input, tap).
 """
 
 import numpy as np

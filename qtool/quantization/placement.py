@@ -179,7 +179,7 @@ class Placement:
         )
 
     def _importance(self, held: Distribution, readers: list[Layer]) -> Array | None:
-        """An error in the held tensor counts as it does in the original, and as its readers weigh it."""
+        """A channel's error counts at its original scale, and as its readers weigh it."""
         weights = np.ones(held.channels)
         if readers and all(self._context.input_of(layer) for layer in readers):
             gains = [self._context.gain_of(layer) for layer in readers]

@@ -63,7 +63,7 @@ def refine(
 
 
 def _all_dynamic(context: Context, plan: Plan, overrides: Overrides) -> Overrides | None:
-    """Worth a try in a model that has dynamic layers already, since its results depend on the batch."""
+    """Worth a try only where some dynamic layer makes results depend on the batch already."""
     treatments = {layer.treatment for layer in plan.layers.values()}
     if context.options.activations != "auto" or Treatment.DYNAMIC not in treatments:
         return None

@@ -10,6 +10,7 @@ from qtool.graph.query import (
     constant,
     input_at,
     is_op,
+    operand,
     sole_consumer,
     weight_of,
 )
@@ -42,6 +43,8 @@ def _fold_next(editor: Editor, node: ir.Node) -> bool:
     if not (np.isfinite(gain).all() and np.isfinite(offset).all()):
         return False
     if (gain != 1).any():
+        if node.op_type == "Gemm" and len(operand(node, 1).uses()) > 1:
+            return False  # not worth a second copy of shared weights: a Gemm's result is float
         along = gain.astype(np.float32).reshape(-1, *[1] * (len(shape) - 1 - axis))
         scaled = editor.lazy_constant(f"{node.name}_weight", shape, lambda: weight.numpy() * along)
         node.replace_input_with(1, scaled)

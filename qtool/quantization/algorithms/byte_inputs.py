@@ -1,4 +1,4 @@
-"""A uint8 model input is a quantized tensor already: its scaling moves into the layer that reads it."""
+"""A uint8 model input is a quantized tensor already: its scaling moves into the first layer."""
 
 import numpy as np
 import onnx_ir as ir

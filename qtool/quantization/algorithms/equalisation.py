@@ -1,4 +1,4 @@
-"""Cross-layer equalisation: channel scales that pass from layers' outputs to the next layers' inputs.
+"""Cross-layer equalisation: channel scales that one layer's weights hand to the next's.
 
 A positive scale commutes with Relu, pooling and the Add of two tensors that both carry it, so a
 whole residual stream is rescaled at no cost. A Clip at `c` stays as it is: a channel scaled by

@@ -87,7 +87,7 @@ class NoiseModel:
         return Choice(identity, self.noise(identity))
 
     def best(self, *, shift: bool = False, ceiling: float | None = None) -> Choice:
-        """With `ceiling`, no held value may pass it, and no channel may shrink: see equalisation."""
+        """With `ceiling`, no held value may pass it and no channel shrink: see equalisation."""
         stacked = np.concatenate(self._ranges)
         offsets = stacked.mean((0, 1)) if shift else np.zeros(len(self._gain))
         offsets = ChannelMap.near(np.ones(len(offsets)), offsets).shift

@@ -175,7 +175,9 @@ class LayerWriter:
         return self._once(weights, "table", name, weights.codes[0, :, :, 0])
 
     def _int32_bias(self, layer_plan: LayerPlan) -> Codes:
-        assert layer_plan.input and layer_plan.weights and layer_plan.bias is not None
+        assert layer_plan.input is not None
+        assert layer_plan.weights is not None
+        assert layer_plan.bias is not None
         scale = np.float32(layer_plan.input.scale) * layer_plan.weights.scale
         codes = np.rint(layer_plan.bias / scale.astype(np.float64))
         products = 255 * np.abs(layer_plan.weights.codes).sum((2, 3), dtype=np.int64).ravel()

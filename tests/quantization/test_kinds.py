@@ -1,0 +1,47 @@
+import pytest
+
+from tests.quantization.kinds import KINDS
+from tests.quantization.kit import quantized
+
+INTEGER_OPS = {
+    "QLinearConv",
+    "QGemm",
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "DynamicQuantizeMatMul",
+    "QLinearMatMul",
+}
+
+
+@pytest.mark.parametrize("file_format", ["qdq", "qoperator"])
+@pytest.mark.parametrize("name", KINDS)
+def test_comes_out_accurate_and_runs_in_integers(tmp_path, name, file_format):
+    model, data = KINDS[name]()
+    result = quantized(tmp_path, model, data, format=file_format)
+    assert result.sqnr_db() > 28
+    assert "float" not in result.treatments
+    fused = result.fused_ops
+    assert not {"Conv", "FusedConv", "Gemm", "FusedGemm"} & set(fused)
+    assert INTEGER_OPS & set(fused)
+    assert {node.domain for node in result.model.graph.node} == {""}
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for side in ("input", "output"):
+        wanted = [v for v in getattr(model.graph, side) if v.name not in weights]
+        assert list(getattr(result.model.graph, side)) == wanted
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": "tensorrt"},
+        {"effort": "high"},
+        {"per_channel": False, "method": "entropy", "activations": "dynamic"},
+        {"data": None},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+@pytest.mark.parametrize("name", list(KINDS)[::3])
+def test_other_options_give_a_sound_model(tmp_path, name, options):
+    result = quantized(tmp_path, *KINDS[name](), **options)
+    # Without data, per tensor or saturating here, uneven channels lose much of their precision.
+    assert result.sqnr_db() > (28 if "effort" in options else 3)
