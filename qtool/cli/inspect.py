@@ -10,11 +10,10 @@ import click
 
 from qtool.cli import console, options
 from qtool.cli.tables import print_table
+from qtool.errors import some_of
 
 if TYPE_CHECKING:
     from qtool.api.inspect import Inspection
-
-_EXAMPLES_SHOWN = 3
 
 
 @click.command(
@@ -57,13 +56,9 @@ def _print_reasons(heading: str, layers: Sequence[tuple[str, str]]) -> None:
     names = defaultdict(list)
     for name, reason in layers:
         names[reason].append(name)
-    rows = [(reason, _some(found), str(len(found))) for reason, found in names.items()]
+    rows = [(reason, some_of(found), str(len(found))) for reason, found in names.items()]
     if rows:
         print_table((heading, "Layers"), ("Count",), rows)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join([*names[:_EXAMPLES_SHOWN], *["..."] * (len(names) > _EXAMPLES_SHOWN)])
 
 
 def _print_plan(found: "Inspection", all_layers: bool) -> None:
@@ -119,7 +114,7 @@ def _print_layers(found: "Inspection", all_layers: bool) -> None:
         return
     _paragraph(
         f"{plural(len(risky), 'layer')} can saturate on x86 without VNNI: "
-        f"{_some([layer.name for layer in risky])}",
+        f"{some_of([layer.name for layer in risky])}",
         "bold yellow",
     )
     console.out.print(

@@ -60,6 +60,7 @@ def test_a_float_model():
          "y = DequantizeLinear (e, s, z)", "Relu", True),
         (f"{ROWS}  y = MatMul (r, k)", "", True),
         (f"{ROWS}  m = MatMul (r, k)  {SIGNED}", "different 8-bit types", True),
+        (f"{MATRIX}  r = Flatten (d)  y = MatMul (r, k)", "after the Flatten", True),
         (f"{ROWS}  y = Gemm (r, k, bias)", "bias is float", True),
         (f"{ROWS}  m = MatMul (r, k)  y = Add (m, bias)", "float Gemm", True),
         (f"{MATRIX}  y = MatMul (rows, k)", "only its weights", False),
