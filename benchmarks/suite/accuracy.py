@@ -24,14 +24,16 @@ def float_answers(folder: Path) -> np.ndarray:
     return np.load(kept)
 
 
-def quantize(folder: Path, recipe: str) -> tuple[Path, float]:
+def quantize(folder: Path, recipe: str) -> float:
     start = time.perf_counter()
-    model = recipes_for(folder.name)[recipe](folder, folder / f"{recipe}.onnx")
-    return model, time.perf_counter() - start
+    recipes_for(folder.name)[recipe](folder, folder / f"{recipe}.onnx")
+    return time.perf_counter() - start
 
 
-def measure(folder: Path, recipe: str) -> dict[str, float]:
-    model, _ = quantize(folder, recipe)
+def measure(folder: Path, recipe: str, again: bool) -> dict[str, float]:
+    model = folder / f"{recipe}.{'xml' if recipe == 'nncf' else 'onnx'}"
+    if again or not model.exists():
+        quantize(folder, recipe)
     expected, actual = float_answers(folder), scoring.answers(folder, model)
     return {
         "float": scoring.task_metric(folder, expected),
@@ -45,7 +47,7 @@ def accuracy_row(folder: Path, recipes: list[str], again: bool) -> list[str]:
     for recipe in recipes:
         kept = folder / f"{recipe}.result.json"
         if again or not kept.exists():
-            kept.write_text(json.dumps(measure(folder, recipe)))
+            kept.write_text(json.dumps(measure(folder, recipe, again)))
         results.append(json.loads(kept.read_text()))
     cells = [f"{result['sqnr_db']:.1f} ({result['metric']:.1f})" for result in results]
     return [f"{results[0]['float']:.1f}", *cells]
@@ -56,7 +58,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
-    parser.add_argument("--again", action="store_true", help="ignore kept results")
+    parser.add_argument("--again", action="store_true", help="ignore kept models and results")
     parser.add_argument("--time", action="store_true", help="print seconds to quantize instead")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
@@ -65,7 +67,7 @@ if __name__ == "__main__":
     for name in arguments.models:
         model_folder = arguments.out / name
         if arguments.time:
-            row = [f"{quantize(model_folder, recipe)[1]:.1f}" for recipe in arguments.recipes]
+            row = [f"{quantize(model_folder, recipe):.1f}" for recipe in arguments.recipes]
         else:
             row = accuracy_row(model_folder, arguments.recipes, arguments.again)
         lines.append([name, *row])

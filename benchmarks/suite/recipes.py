@@ -1,4 +1,4 @@
-"""Ways to quantize a suite model. Each takes its folder and a path, and gives the file."""
+"""Ways to quantize a suite model. Each takes its folder and the path to write."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,16 +21,17 @@ def one_by_one(path: Path) -> Iterator[Feeds]:
         yield {name: row[None] for name, row in zip(arrays, rows, strict=True)}
 
 
-def with_qtool(folder: Path, path: Path, effort: str) -> Path:
+def with_qtool(folder: Path, path: Path, effort: str) -> None:
     qtool.quantize(folder / "model.onnx", path, data=folder / "calib.npz", effort=effort)
-    return path
 
 
-def with_onnxruntime(folder: Path, path: Path, *, dynamic: bool, seven_bits: bool) -> Path:
+def with_onnxruntime(folder: Path, path: Path, *, dynamic: bool, seven_bits: bool) -> None:
     from onnxruntime import quantization
 
-    quantization.quant_pre_process(folder / "model.onnx", path, skip_symbolic_shape=True)
-    model = onnx.load(path)
+    prepared = path.with_suffix(".prepared")
+    quantization.quant_pre_process(folder / "model.onnx", prepared, skip_symbolic_shape=True)
+    model = onnx.load(prepared)
+    prepared.unlink()
     if min(entry.version for entry in model.opset_import if entry.domain == "") < 13:
         model = onnx.version_converter.convert_version(model, 13)
     settings = {"per_channel": True, "reduce_range": seven_bits}
@@ -40,10 +41,9 @@ def with_onnxruntime(folder: Path, path: Path, *, dynamic: bool, seven_bits: boo
         reader = SimpleNamespace(get_next=partial(next, one_by_one(folder / "calib.npz"), None))
         unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(model, path, reader, activation_type=unsigned, **settings)
-    return path
 
 
-def with_nncf(folder: Path, path: Path) -> Path:
+def with_nncf(folder: Path, path: Path) -> None:
     import nncf
     import openvino
 
@@ -52,10 +52,9 @@ def with_nncf(folder: Path, path: Path) -> Path:
     model = openvino.Core().read_model(folder / "model.onnx")
     model = nncf.quantize(model, nncf.Dataset(samples), subset_size=len(samples), **settings)
     openvino.save_model(model, path.with_suffix(".xml"), compress_to_fp16=False)
-    return path.with_suffix(".xml")
 
 
-def recipes_for(name: str) -> dict[str, Callable[[Path, Path], Path]]:
+def recipes_for(name: str) -> dict[str, Callable[[Path, Path], None]]:
     """ONNX Runtime advises static ranges for convolutional networks, dynamic ones for the rest."""
     onnxruntime = partial(with_onnxruntime, dynamic=name in TRANSFORMERS)
     return {

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qtool.errors import QtoolError, brief
 from qtool.files import StrPath, sha256_of
+from qtool.graph.edit import Editor
 from qtool.graph.external import by_value, mapped
 from qtool.graph.validate import check_proto, check_wiring
 from qtool.signature import TensorSpec
@@ -134,12 +135,23 @@ def _bodies(model: ir.Model) -> Iterator[ir.Graph]:
 
 
 def _mend(model: ir.Model) -> bool:
-    """A LayerNormalization whose absent bias is written as "" crashes ONNX Runtime's optimiser."""
+    """Rewrite what ONNX allows and ONNX Runtime does not survive."""
+    repeats = [node for graph in _bodies(model) for node in _name_repeats(graph)]
+    if repeats:
+        editor = Editor(model)
+        for node in repeats:
+            node.name = editor.fresh(str(node.name))
+    # An absent bias that is written as "" crashes its optimiser.
     norms = [n for graph in _bodies(model) for n in graph if n.op_type == "LayerNormalization"]
     blank = [node for node in norms if len(node.inputs) == 3 and node.inputs[2] is None]
     for node in blank:
         node.resize_inputs(2)
-    return bool(blank)
+    return bool(blank or repeats)
+
+
+def _name_repeats(graph: ir.Graph) -> list[ir.Node]:
+    first: dict[str, ir.Node] = {}
+    return [node for node in graph if node.name and first.setdefault(node.name, node) is not node]
 
 
 def _attach_external_data(model: ir.Model, path: Path) -> list[Path]:

@@ -1,9 +1,7 @@
 """Quantized model inputs and outputs, for callers that hold 8-bit data themselves."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from qtool.errors import QtoolError
@@ -43,9 +41,7 @@ def _quantizers(
             )
         if name in plan.tensors and name not in plan.restored:
             # The same grid as inside the model, so that nothing is rounded twice.
-            inner = plan.tensors[name].quantizer
-            offset = int(np.iinfo(dtype).min) - int(np.iinfo(inner.dtype).min)
-            quantizers[name] = replace(inner, zero_point=inner.zero_point + offset, dtype=dtype)
+            quantizers[name] = plan.tensors[name].quantizer.retyped(dtype)
         else:
             symmetric = context.target.symmetric
             quantizers[name] = quantizer_for(*full_range(distribution), dtype, symmetric=symmetric)

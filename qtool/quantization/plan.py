@@ -31,6 +31,11 @@ class Quantizer:
     zero_point: int
     dtype: str
 
+    def retyped(self, dtype: str) -> "Quantizer":
+        """The same grid of real values, in the codes of another 8-bit type."""
+        offset = int(np.iinfo(dtype).min) - int(np.iinfo(self.dtype).min)
+        return Quantizer(self.scale, self.zero_point + offset, dtype)
+
     @property
     def bounds(self) -> tuple[float, float]:
         limits = np.iinfo(self.dtype)

@@ -110,6 +110,7 @@ def test_a_quantized_interface(tmp_path, name, dtype):
     result = quantized(tmp_path, *KINDS[name](), input_type=dtype, output_type=dtype)
     interface = json.loads({p.key: p.value for p in result.model.metadata_props}["qtool.interface"])
     assert interface == result.report.quantization.interface.model_dump()
+    assert not {"Conv", "Gemm"} & set(result.fused_ops)
     source, sink, limits = interface["inputs"]["x"], interface["outputs"]["y"], np.iinfo(dtype)
     steps = np.rint(result.data["x"] / source["scale"]) + source["zero_point"]
     feeds = {"x": steps.clip(limits.min, limits.max).astype(dtype)}

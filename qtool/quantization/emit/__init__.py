@@ -16,7 +16,7 @@ def emit(context: Context, plan: Plan) -> ir.Model:
     model = context.model.clone()
     editor = Editor(model)
     layers = find_layers(model)
-    tensors = TensorWriter(editor, plan)
+    tensors = TensorWriter(editor, plan, context.target.activation_type)
     writer = LayerWriter(editor, plan, tensors, context.target, context.options.format)
     tensors.write_constants()
     tensors.write_int8_nodes()

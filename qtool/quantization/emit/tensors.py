@@ -29,8 +29,8 @@ class Codes:
 class TensorWriter:
     """Quantizes each tensor once, however many nodes read it."""
 
-    def __init__(self, editor: Editor, plan: Plan) -> None:
-        self._editor, self._plan = editor, plan
+    def __init__(self, editor: Editor, plan: Plan, activation_type: str) -> None:
+        self._editor, self._plan, self._activation_type = editor, plan, activation_type
         graph = editor.model.graph
         self.nodes = {str(node.name): node for node in graph.all_nodes()}
         values = [v for body in editor.model.graphs() for v in body.inputs]
@@ -196,9 +196,13 @@ class TensorWriter:
         if maker is not None and tuple(maker.inputs[1:]) == parameters:
             codes = operand(maker, 0)
         else:
-            codes = self._editor.add(
-                value, "QuantizeLinear", [value, *parameters], f"{value.name}_float"
-            )
+            source = value
+            if maker is None and quantizer.dtype != self._activation_type:
+                # ONNX Runtime fuses a layer only if its input and result have one type.
+                inner = self.quantize(value, quantizer.retyped(self._activation_type))
+                source = self.dequantize(inner, value)
+            inputs = [source, *parameters]
+            codes = self._editor.add(value, "QuantizeLinear", inputs, f"{value.name}_float")
         self._editor.move_readers(value, codes, keep=value.consumers())
         codes.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(quantizer.dtype)))
 
