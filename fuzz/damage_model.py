@@ -112,7 +112,7 @@ def _wiring(model: onnx.ModelProto, random: Random) -> None:
     names = random.choice((node.input, node.input, node.output))
     match random.randrange(5):
         case 0:
-            names.pop()
+            del names[-1:]
         case 1:
             names.append(_any_name(model, random))
         case 2:
@@ -147,7 +147,7 @@ def _port(model: onnx.ModelProto, random: Random) -> None:
         case 1:
             random.choice((lambda: port.ClearField("type"), lambda: tensor.ClearField("shape")))()
         case 2:
-            tensor.shape.dim.pop()
+            del tensor.shape.dim[-1:]
         case 3:
             port.name = _any_name(model, random)
         case 4:

@@ -1,5 +1,6 @@
 """`qtool.quantize`: from a float model to a checked int8 one, with its reports."""
 
+import gc
 import logging
 import os
 import shlex
@@ -165,6 +166,9 @@ class _Job:
         if self.saved:
             self.saved.check_followed(self.context, plan)
         with self.outputs.staged(emit(self.context, plan)) as staged:
+            if len(staged.files) > 1:  # a large model: make room for running it beside the original
+                plan.drop_weights()
+                gc.collect()
             _verify(staged, self.request, self.file, self._judged_on)
             yield plan, staged
 

@@ -17,7 +17,8 @@ from qtool.graph.external import by_value
 from qtool.graph.load import ModelFile
 from qtool.runtime import OrtSession
 
-MAX_SINGLE_FILE_BYTES = 1 << 30  # protobuf stops at 2 GB, and is slow and greedy well before
+MAX_SINGLE_FILE_BYTES = 1 << 29
+"""What a float model at protobuf's limit of 2 GB comes to. One file costs copies of its weights."""
 _INLINE_BYTES = 4096
 _ALIGNMENT = 4096
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -98,7 +99,7 @@ def open_in_ort(
                 value.const_value = by_value(tensor)
         elif tensor is not None and _is_bulky(tensor) and value.uses():
             computed[value] = tensor
-    if sum(tensor.nbytes for tensor in computed.values()) > MAX_SINGLE_FILE_BYTES:
+    if sum(tensor.nbytes for tensor in computed.values()) > 2 * MAX_SINGLE_FILE_BYTES:
         return _open_from_disk(model, config=config, **options)
     # Handed over beside the graph, which saves a copy.
     weights = {str(v.name): np.ascontiguousarray(tensor.numpy()) for v, tensor in computed.items()}

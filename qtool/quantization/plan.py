@@ -148,3 +148,9 @@ class Plan:
     inputs: dict[str, Quantizer] = field(default_factory=dict)
     outputs: dict[str, Quantizer] = field(default_factory=dict)
     """With `inputs`: the quantized interface, if one was asked for."""
+
+    def drop_weights(self) -> None:
+        """Once they are written out. The decisions stay."""
+        self.tables.clear()
+        for layer in self.layers.values():
+            layer.weights = None

@@ -12,6 +12,7 @@ from qtool.graph.layers import Layer
 from qtool.graph.query import is_constant, is_op
 from qtool.quantization.context import Context
 from qtool.quantization.plan import LayerPlan, Plan, Treatment
+from qtool.signature import Array
 
 Overrides = Mapping[str, tuple[Treatment, str]]
 """Treatments, with their reasons, that a budget search or a saved plan imposes on layers."""
@@ -76,10 +77,8 @@ def _treatment(
     if layer.node in excluded:
         return Treatment.FLOAT, excluded[layer.node]
     bias = layer.bias()
-    if not np.isfinite(layer.weight.numpy()).all() or (
-        bias is not None and not np.isfinite(bias).all()
-    ):
-        return Treatment.FLOAT, "its weights hold an infinity or NaN"
+    if not all(map(is_tame, [layer.weight.numpy(), *([] if bias is None else [bias])])):
+        return Treatment.FLOAT, "its weights hold an infinity or NaN, or exceed 1e15"
     wanted, reason = overrides.get(layer.name, (None, ""))
     if wanted is not None and not wanted.is_integer:
         return wanted, reason
@@ -148,3 +147,8 @@ def _unsupported(node: ir.Node) -> LayerPlan | None:
     else:
         return None
     return LayerPlan(str(node.name), node.op_type, Treatment.FLOAT, reason, count)
+
+
+def is_tame(weights: Array) -> bool:
+    """Whether squares and sums of these stay finite in float32."""
+    return bool(weights.min() > -1e15 and weights.max() < 1e15)

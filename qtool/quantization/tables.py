@@ -10,7 +10,7 @@ from qtool.graph.query import attribute, is_op, weight_of
 from qtool.quantization.algorithms.rounding import round_to_nearest, weight_scales
 from qtool.quantization.context import Context
 from qtool.quantization.plan import ChannelMap, LayerPlan, Plan, TablePlan, Treatment
-from qtool.quantization.selection import Overrides
+from qtool.quantization.selection import Overrides, is_tame
 
 # Smaller tables, as for positions, add their error to every token and save next to nothing.
 _LEAST_SHARE_OF_WEIGHTS = 0.02
@@ -46,7 +46,7 @@ def _why_float(context: Context, table: ir.TensorProtocol, total: int) -> str:
         return f"the {context.target.name} target looks up float tables only"
     if table.size < _LEAST_SHARE_OF_WEIGHTS * total or table.shape.numpy()[1] < _LEAST_WIDTH:
         return "a small table: int8 would save little"
-    return "" if np.isfinite(table.numpy()).all() else "the table holds an infinity or NaN"
+    return "" if is_tame(table.numpy()) else "the table holds an infinity or NaN, or exceeds 1e15"
 
 
 def _own(table: ir.TensorProtocol) -> TablePlan:
