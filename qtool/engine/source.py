@@ -123,7 +123,8 @@ def _is_ordinary(graph: onnx.GraphProto, outer: set[str], depth: int) -> bool:
         if not known.issuperset(node.input) or not known.isdisjoint(made):
             return False
         if node.attribute:
-            if any(a.tensors or a.graphs or a.type in _SPARSE for a in node.attribute):
+            is_rare = any(a.tensors or a.graphs or a.type in _SPARSE for a in node.attribute)
+            if is_rare or node.op_type == "Loop":  # whose count of turns has a limit
                 return False
             tensors += [attribute.t for attribute in node.attribute if attribute.HasField("t")]
             for body in bodies_of(node).values():

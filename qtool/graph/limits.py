@@ -14,6 +14,8 @@ MAX_SUBGRAPH_DEPTH = 16
 MAX_FUNCTION_DEPTH = 64
 MAX_NODES = 1 << 20
 """Once local functions are inlined."""
+MAX_LOOP_TURNS = 1 << 20
+"""Of a Loop with a constant count and no way to stop early."""
 MAX_FOLDING_GROWTH_ELEMENTS = 1 << 20
 """A constant node whose result outgrows its inputs by more than this is left for run time."""
 FREE_FOLDING_BYTES = 1 << 28

@@ -13,7 +13,7 @@ from qtool.errors import QtoolError, brief
 from qtool.files import StrPath, sha256_of
 from qtool.graph.edit import Editor
 from qtool.graph.external import by_value, mapped
-from qtool.graph.validate import check_proto, check_wiring
+from qtool.graph.validate import check_loops, check_proto, check_wiring
 from qtool.signature import TensorSpec
 
 _PROTOBUF_BYTES = 1 << 31
@@ -95,8 +95,12 @@ def load_model(path: StrPath) -> ModelFile:
         model = ir.serde.deserialize_model(proto)
         for graph in _bodies(model):
             check_wiring(graph)
-        model.graph.sort()
-        return ModelFile(path, model, (path, *_attach_external_data(model, path)), _mend(model))
+        files = (path, *_attach_external_data(model, path))
+        for owner in (model, *model.functions.values()):
+            owner.graph.sort()
+        for graph in _bodies(model):
+            check_loops(graph)
+        return ModelFile(path, model, files, _mend(model))
     except (QtoolError, MemoryError):
         raise
     except Exception as error:  # protobuf and onnx-ir raise many kinds for a damaged file

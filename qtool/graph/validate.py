@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from qtool.errors import QtoolError
 from qtool.graph import limits
+from qtool.graph.query import input_at, is_op, operand, producer
 
 _STANDARD = ("", "ai.onnx")
 _TENSOR_TEXTS = ("name", "doc_string", "external_data", "metadata_props")
@@ -43,6 +44,28 @@ def check_wiring(graph: ir.Graph) -> None:
         if value is None or value.producer() or value.is_graph_input() or value.is_initializer():
             continue
         raise ValueError(f"nothing produces the tensor {value.name!r}")
+
+
+def check_loops(graph: ir.Graph) -> None:
+    for node in graph:
+        body = node.attributes.get_graph("body") if is_op(node, "Loop") else None
+        if body is None or len(body.inputs) < 2 or not body.outputs:
+            continue
+        going, count = body.outputs[0], input_at(node, 0)
+        while (copy := producer(going, "Identity")) is not None:
+            going = operand(copy, 0)
+        if going is not body.inputs[1] and _number(going) in (None, 0):
+            continue
+        if count is None or (_number(count) or 0) > limits.MAX_LOOP_TURNS:
+            raise QtoolError(
+                f"The model's Loop {node.name!r} cannot stop within {limits.MAX_LOOP_TURNS:,} "
+                "turns, which qtool refuses. Export it again."
+            )
+
+
+def _number(value: ir.Value) -> float | None:
+    tensor = ir.convenience.get_const_tensor(value)
+    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
 
 
 class _Extent:

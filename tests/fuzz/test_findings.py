@@ -81,6 +81,14 @@ def test_a_weight_only_layer_in_a_loop_loads(tmp_path):
     assert [layer.treatment for layer in report.quantization.layers] == ["weight_only"]
 
 
+def test_weights_whose_sums_overflow_stay_float(tmp_path):
+    model = model_of("{ h = MatMul (x, w) y = MatMul (h, huge) }")
+    huge = np.full((16, 16), 3e38, np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(huge, "huge"))
+    report = qtool.quantize(saved(model, tmp_path), tmp_path / "out.onnx", data=X * 1e-30)
+    assert [layer.treatment == "float" for layer in report.quantization.layers] == [False, True]
+
+
 @pytest.fixture
 def calibration(tmp_path):
     return qtool.calibrate(saved(model_of("{ y = Gemm (x, w, b) }"), tmp_path), X)

@@ -159,6 +159,14 @@ def filled(elements, more=0):
     )
 
 
+def looping(turns, condition="Identity (go)"):
+    return parsed(
+        f"n = Constant <value = int64 {{{turns}}}> () c = Constant <value = bool {{1}}> () "
+        "y = Loop (n, c, x) <body = b (int64 i, bool go, float[?,?] h) => "
+        f"(bool on, float[?,?] r) {{ on = {condition} r = Relu (h) }}>"
+    )
+
+
 def huge_weight():
     model = parsed("y = MatMul (x, w)")
     model.graph.initializer.add(name="w", dims=[1 << 20, 1 << 20], data_type=1)
@@ -174,8 +182,9 @@ def huge_weight():
         (nested(limits.MAX_SUBGRAPH_DEPTH + 1), "more than 16 deep"),
         (chain_of_functions(40, calls=2), "over 1,048,576 nodes"),
         (chain_of_functions(2, calls=1, last="local.F0"), "calls itself"),
+        (looping(1 << 40), "cannot stop"),
     ],
-    ids=["stored", "computed", "folding", "nesting", "inlining", "recursion"],
+    ids=["stored", "computed", "folding", "nesting", "inlining", "recursion", "turns"],
 )
 def test_a_model_past_a_limit_is_refused(model, message, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "FREE_FOLDING_BYTES", 1 << 24)
@@ -187,7 +196,13 @@ def test_a_model_past_a_limit_is_refused(model, message, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "model", [nested(limits.MAX_SUBGRAPH_DEPTH), chain_of_functions(4, calls=2), filled(1 << 21)]
+    "model",
+    [
+        nested(limits.MAX_SUBGRAPH_DEPTH),
+        chain_of_functions(4, calls=2),
+        filled(1 << 21),
+        looping(1 << 62, "Not (go)"),
+    ],
 )
 def test_a_model_within_the_limits_runs(model, tmp_path):
     path = written(model, tmp_path / "model.onnx")
