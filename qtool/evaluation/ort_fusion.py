@@ -62,11 +62,11 @@ def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 def why_float(node: ir.Node, kernel: str) -> str:
     """The likely cause, from the conditions of ONNX Runtime's fusions."""
     x, weights = (_dequantizer(input_at(node, index)) for index in (0, 1))
-    if kernel == "MatMulNBits":
-        return "only its weights are quantized; ONNX Runtime may round its input to 8 bits itself"
     between = producer(input_at(node, 0), "Concat", "Flatten", "Gather", "Pad", "Split")
     if weights and between and _dequantizer(between.inputs[0]):
         return f"its input is not quantized again after the {between.op_type} before it"
+    if kernel == "MatMulNBits":
+        return "only its weights are quantized; ONNX Runtime may round its input to 8 bits itself"
     if x is None and weights is None:
         fixed = any(is_constant(input_at(node, index)) for index in (0, 1))
         return "it is not quantized" if fixed else "it multiplies two float activations"
