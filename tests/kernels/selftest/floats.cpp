@@ -13,12 +13,13 @@ Type any_real(Trial& t) { return t.one_in(2) ? Type::f32 : t.byte_type(); }
 
 }  // namespace
 
-void gelu(Trial& t) {
+void activation(Trial& t) {
   const Shape shape = any_rows(t);
   ConvertJob job{};
-  job.x = t.reals(shape, t.pick({1.f, 8.f}), true);
+  job.x = t.reals(shape, t.pick({1.f, 8.f, 100.f}), true);
   job.out = t.output(any_real(t), shape);
-  job.gelu = t.pick({Gelu::erf, Gelu::tanh});
+  job.gelu = t.pick({Gelu::erf, Gelu::tanh, Gelu::none});
+  job.sigmoid = job.gelu == Gelu::none;
   job.quantizer = t.quantizer(job.out.type, shape.columns);
   t.isa.convert(job, t.pool);
 }

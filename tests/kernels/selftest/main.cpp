@@ -30,7 +30,7 @@ const Case kCases[] = {
     {"lookup", lookup, 10},
     {"pooling", pooling, 60},
     {"embedding", embedding, 20},
-    {"gelu", gelu, 30},
+    {"activation", activation, 45},
     {"layer_norm", layer_norm, 40},
     {"softmax", softmax, 30},
     {"attention", attention, 30},

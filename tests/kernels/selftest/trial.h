@@ -100,6 +100,6 @@ class Trial {
 void gemm(Trial&), conv(Trial&), conv_3x3(Trial&), depthwise(Trial&);
 void convert(Trial&), planar(Trial&), dynamic_quantize(Trial&), binary(Trial&), lookup(Trial&);
 void pooling(Trial&), embedding(Trial&);
-void gelu(Trial&), layer_norm(Trial&), softmax(Trial&), attention(Trial&);
+void activation(Trial&), layer_norm(Trial&), softmax(Trial&), attention(Trial&);
 
 }  // namespace qtool::selftest
