@@ -14,7 +14,9 @@ target_include_directories(qtool_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(qtool_kernels PUBLIC Threads::Threads)
 
 # Results are exact only if the compiler never fuses a multiply and an add by itself.
-if(MSVC)
+if(MSVC AND MSVC_VERSION LESS 1930)
+  message(FATAL_ERROR "Before Visual Studio 2022, /fp:precise still fuses. Use a newer one.")
+elseif(MSVC)
   target_compile_options(qtool_kernels PRIVATE /W3 /fp:precise)
 else()
   target_compile_options(qtool_kernels PRIVATE -O2 -Wall -Wextra -ffp-contract=off -fno-math-errno)
