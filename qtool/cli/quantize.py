@@ -127,7 +127,8 @@ def command(
     Writes OUT.onnx, OUT.report.json and OUT.report.html. If a gate fails, the model goes to
     OUT.rejected.onnx instead and the exit status is 1.
     """
-    from qtool.api.quantize import Request, quantize_with
+    from qtool.api.quantize import quantize_with
+    from qtool.api.request import Request
 
     request = Request(
         model=model,

@@ -1,0 +1,96 @@
+"""What `quantize` was asked to do, and the files that it was given."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from qtool.calibration.file import read_calibration
+from qtool.calibration.record import Calibration
+from qtool.data.dataset import Dataset
+from qtool.data.options import DataOptions
+from qtool.data.sources import DataSource, open_dataset
+from qtool.errors import QtoolError
+from qtool.evaluation.gates import check_gates_without_data
+from qtool.evaluation.options import EvalOptions, Gates
+from qtool.files import StrPath
+from qtool.graph import normalise
+from qtool.graph.load import ModelFile
+from qtool.quantization.options import PlanOptions, QuantizeOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    model: StrPath
+    output: Path
+    data: DataSource | None
+    calibration: StrPath | Calibration | None
+    eval_data: DataSource | None
+    reports: Sequence[Path]
+    options: QuantizeOptions
+    plan_options: PlanOptions
+    data_options: DataOptions
+    eval_options: EvalOptions
+    gates: Gates
+
+
+def open_data(request: Request, file: ModelFile) -> tuple[Dataset | None, Dataset | None]:
+    def opened(source: DataSource | None, with_labels: bool) -> Dataset | None:
+        if source is None:
+            return None
+        options = request.data_options
+        return open_dataset(
+            source, file.inputs, options, outputs=file.outputs, with_labels=with_labels
+        )
+
+    if request.data is None:
+        if request.options.effort == "high":
+            raise QtoolError("--effort high measures its choices on samples. Add --data.")
+        if request.eval_data is None:
+            check_gates_without_data(request.gates)
+        if request.calibration is None and request.options.activations == "static":
+            raise QtoolError("--activations static needs ranges. Add --data or --calibration.")
+    gates, held_out = request.gates, opened(request.eval_data, True)
+    if held_out is None:
+        is_scored = gates.drops or gates.baseline or request.eval_options.metrics
+        return opened(request.data, bool(is_scored)), None
+    if gates.drops:
+        with suppress(QtoolError):  # a budget search can use labels here, but needs none
+            return opened(request.data, True), held_out
+    return opened(request.data, False), held_out
+
+
+def input_files(request: Request, file: ModelFile, *datasets: Dataset | None) -> list[Path]:
+    named = (
+        request.calibration,
+        request.gates.baseline,
+        request.plan_options.plan,
+        *request.eval_options.op_libraries,
+    )
+    return [
+        *file.files,
+        *(path for dataset in datasets if dataset for path in dataset.files),
+        *(Path(path) for path in named if isinstance(path, str | os.PathLike)),
+    ]
+
+
+def given_calibration(given: StrPath | Calibration, file: ModelFile) -> Calibration:
+    name = "The calibration" if isinstance(given, Calibration) else os.fspath(given)
+    calibration = given if isinstance(given, Calibration) else read_calibration(Path(given))
+    if calibration.model_sha256 != file.sha256:
+        raise QtoolError(
+            f"{name} was made for another model than {file.path}, or for an earlier export of it. "
+            "Run `qtool calibrate` on this one."
+        )
+    if calibration.normaliser_version != normalise.VERSION:
+        raise QtoolError(f"{name} was made by a later release of qtool. Upgrade qtool.")
+    calibration.warn_of_missing_shards()
+    return calibration
+
+
+def same_files(first: Dataset, second: Dataset | None) -> bool:
+    if second is None:
+        return False
+    files = [{path.resolve() for path in dataset.files} for dataset in (first, second)]
+    return bool(files[0]) and files[0] == files[1]

@@ -1,0 +1,49 @@
+"""What a quantized model must pass before it is handed over."""
+
+import logging
+
+import onnx
+
+from qtool.api.request import Request
+from qtool.data.dataset import Dataset
+from qtool.errors import QtoolError, brief
+from qtool.graph.load import ModelFile
+from qtool.graph.save import open_in_ort
+from qtool.quantization.plan import Plan, Treatment
+from qtool.runtime import OrtSession
+
+_log = logging.getLogger("qtool")
+
+
+def check_is_useful(plan: Plan, file: ModelFile) -> None:
+    if any(layer.treatment is not Treatment.FLOAT for layer in plan.layers.values()):
+        return
+    reasons = "; ".join(dict.fromkeys(layer.reason for layer in plan.layers.values()))
+    raise QtoolError(
+        f"Nothing in {file.path} can be quantized: {reasons or 'it has no weighted layer'}. "
+        "qtool quantizes Conv, Gemm and MatMul with constant weights, and embedding tables."
+    )
+
+
+def verify(staged: ModelFile, request: Request, file: ModelFile, data: Dataset | None) -> None:
+    """Never hand over a file that ONNX's checker or stock ONNX Runtime refuses."""
+    libraries = request.eval_options.op_libraries
+    try:
+        session = OrtSession(staged.path, what="the quantized model", op_libraries=libraries)
+        if data is not None and request.options.input_type == "float":
+            session.run(next(data.subset([0]).batches(1)).feeds)
+    except QtoolError as error:
+        open_in_ort(file.model, what=str(file.path), op_libraries=libraries)
+        raise RuntimeError(f"The float model loads, but {error}") from error
+    del session
+    try:
+        onnx.checker.check_model(staged.path)
+    except onnx.checker.ValidationError as error:
+        try:
+            onnx.checker.check_model(file.path)
+        except onnx.checker.ValidationError as inherited:
+            _log.warning(
+                "ONNX's checker refuses the float model, and so its copy: %s", brief(inherited)
+            )
+        else:
+            raise RuntimeError(f"The quantized model is not valid ONNX: {error}") from error
