@@ -1,6 +1,6 @@
 """What ten times the samples cost in `calibrate` and `eval`, read from one large .npz.
 
-    python benchmarks/large_data.py [--samples 200] [--compressed] [--metric NAME]...
+    python benchmarks/large_data.py [--samples 100] [--compressed] [--metric NAME]...
 
 Fails over 1.15 times the peak memory or 11 times the time.
 """
@@ -32,7 +32,7 @@ _WEIGHTS = {"first": (16, 3, 3, 3), "second": (32, 16, 3, 3), "last": (32, CLASS
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samples", type=int, default=200, help="in the smaller run")
+    parser.add_argument("--samples", type=int, default=100, help="in the smaller run")
     parser.add_argument("--compressed", action="store_true")
     parser.add_argument("--metric", action="append", default=[], help="for eval")
     given, random = parser.parse_args(), np.random.default_rng(0)

@@ -133,6 +133,7 @@ def _in_child(
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
+            os.close(reader)  # so that it ends with its parent
             mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (mapped + MEMORY_BYTES,) * 2)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
