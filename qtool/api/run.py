@@ -103,7 +103,9 @@ def _save_archive(calls: Calls, output: Path) -> tuple[TensorSpec, ...]:
         for batch, outputs in calls:
             for name, array in outputs.items():
                 if name not in spools:
-                    file = stack.enter_context(tempfile.TemporaryFile(dir=output.parent))
+                    file = stack.enter_context(
+                        tempfile.TemporaryFile(prefix=".", dir=output.parent)
+                    )
                     spools[name] = _Spool(name, file)
                 spools[name].append(batch, array)
         with zipfile.ZipFile(path, "w") as archive:

@@ -93,7 +93,8 @@ def test_a_terminal_gets_bars_and_honours_no_color_and_its_encoding():
     plain = python(SHOW, terminal | {"NO_COLOR": "1", "PYTHONIOENCODING": "ascii"})
     assert coloured.returncode == plain.returncode == 0
     assert b"0%" in coloured.stderr
-    assert b"31m" in coloured.stdout
+    if os.name != "nt":  # there, rich colours a console that lacks escape codes through its API
+        assert b"31m" in coloured.stdout
     assert b"31m" not in plain.stdout
     assert rb"caf\xe9 \u732b" in plain.stdout
 
