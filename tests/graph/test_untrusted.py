@@ -1,6 +1,7 @@
 """External-data paths stay in the model's folder, and the limits hold."""
 
 import os
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -54,6 +55,14 @@ def with_external_weight(location, place="initializer"):
     return model
 
 
+def link(target, path):
+    """Windows needs a privilege for this, and Wine only pretends to do it."""
+    with suppress(OSError):
+        os.symlink(target, path)
+    if os.name == "nt" and not path.is_symlink():
+        pytest.skip("symbolic links cannot be made here")
+
+
 def written(model, path):
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(model.SerializeToString())
@@ -80,7 +89,7 @@ def test_weights_outside_the_folder_are_refused(way, place, tmp_path):
         "backslash": "..\\outside.bin",
     }[way]
     if "link" in way:
-        (folder / "link").symlink_to(outside if way == "file link" else tmp_path)
+        link(outside if way == "file link" else tmp_path, folder / "link")
     path = written(with_external_weight(location, place), folder / "model.onnx")
     for read in (load_model, qtool.Session):
         with pytest.raises(qtool.QtoolError, match=r"outside its own folder|names an external"):
@@ -128,8 +137,8 @@ def test_a_model_cache_of_links_works(single_file_bytes, tmp_path, monkeypatch):
     blob = written(with_external_weight("w.bin"), tmp_path / "blobs" / "1")
     WEIGHT.tofile(blob.with_name("2"))
     (folder := tmp_path / "snapshot").mkdir()
-    os.symlink("../blobs/1", folder / "model.onnx")
-    os.symlink("../blobs/2", folder / "w.bin")
+    link("../blobs/1", folder / "model.onnx")
+    link("../blobs/2", folder / "w.bin")
     assert_works(folder / "model.onnx", tmp_path)
 
 

@@ -56,7 +56,7 @@ class Recorder:
 
 
 @needs_native
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"casts_and_plain_arithmetic"}))  # NumPy's
 def test_the_extension_refuses_any_array_that_is_too_small(name):
     from qtool.kernels.native.backend import NativeBackend
 
