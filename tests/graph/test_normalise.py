@@ -45,5 +45,5 @@ def test_a_vector_along_the_width_is_no_channel_bias(tmp_path):
 
 def test_a_huge_constant_is_not_built(tmp_path):
     text = "(float[1] x) => (float[N,M] y) { c = Expand(one, size) y = Add(c, x) }"
-    _, rewritten = normalised(tmp_path, parse(text, one=[1.0], size=[100_000, 100_000]))
+    _, rewritten = normalised(tmp_path, parse(text, one=[1.0], size=[30_000, 30_000]))
     assert [node.op_type for node in rewritten.graph] == ["Expand", "Add"]
