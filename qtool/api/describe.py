@@ -21,8 +21,9 @@ def describe(context: Context, plan: Plan, local_sqnrs: Mapping[str, float | Non
     options = asdict(context.options)
     return Quantization(
         options={key: list(v) if isinstance(v, tuple) else v for key, v in options.items()},
-        calibration=calibration
-        and CalibrationInfo(samples=calibration.samples, sha256=calibration.data_digest),
+        calibration=None
+        if calibration is None
+        else CalibrationInfo(samples=calibration.samples, sha256=calibration.data_digest),
         layers=[
             PlannedLayer(
                 name=layer.name,
@@ -53,7 +54,9 @@ def _ranges(context: Context, plan: Plan) -> Iterator[TensorRange]:
 
 def _range(name: str, held: Distribution, quantizer: Quantizer) -> TensorRange:
     low, high = float(held.low.min()), float(held.high.max())
-    shares = held.histogram(np.linspace(low, high, _HISTOGRAM_BINS + 1)) if high > low else []
+    shares = (
+        held.histogram(np.linspace(low, high, _HISTOGRAM_BINS + 1)) if high > low else np.zeros(0)
+    )
     total = held.statistics.counts.sum()
     clip_low, clip_high = quantizer.bounds
     return TensorRange(

@@ -35,7 +35,7 @@ class Editor:
         value = ir.Value(
             name=tensor.name,
             type=ir.TensorType(tensor.dtype),
-            shape=tensor.shape,
+            shape=ir.Shape(tensor.shape.numpy()),
             const_value=tensor,
         )
         self.model.graph.register_initializer(value)

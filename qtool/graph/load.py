@@ -96,8 +96,8 @@ def load_model(path: StrPath) -> ModelFile:
         for graph in _bodies(model):
             check_wiring(graph)
         files = (path, *_attach_external_data(model, path))
-        for owner in (model, *model.functions.values()):
-            owner.graph.sort()
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            graph.sort()
         for graph in _bodies(model):
             check_loops(graph)
         return ModelFile(path, model, files, _mend(model))

@@ -33,7 +33,6 @@ def node_macs(node: ir.Node, first: Sizes, second: Sizes, result: Sizes) -> int:
         return math.prod(result) * math.prod(second[1:])
     if node.op_type in ("GRU", "LSTM", "RNN"):
         directions, gates, width = second
-        return (
-            math.prod(first[:-1]) * directions * gates * (width + attribute(node, "hidden_size", 0))
-        )
+        hidden: int = attribute(node, "hidden_size", 0)
+        return math.prod(first[:-1]) * directions * gates * (width + hidden)
     return math.prod(result) * int(first[0] if attribute(node, "transA", 0) else first[-1])

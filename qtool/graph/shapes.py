@@ -19,7 +19,11 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
             continue
         if tensor.size > _SMALL_ELEMENTS:
             del bare.graph.initializers[name]
-            value.const_value, value.shape, value.dtype = None, tensor.shape, tensor.dtype
+            value.const_value, value.shape, value.dtype = (
+                None,
+                ir.Shape(tensor.shape.numpy()),
+                tensor.dtype,
+            )
             if not value.is_graph_input():
                 bare.graph.inputs.append(value)
         elif isinstance(tensor, ir.ExternalTensor):

@@ -18,6 +18,7 @@ from qtool.signature import Array
 
 _BYTES_PER_PASS = 1 << 30
 _ROWS_PER_CALL = 256
+_SHALLOW = 32  # a depthwise filter has so few weights that this many rows a call tell enough
 _ROWS_PER_PRODUCT = 1024
 
 
@@ -79,13 +80,15 @@ class _Gatherer:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self._random = np.random.default_rng(0)
+        _, _, inputs, taps = layer.filter_shape
+        self._rows_per_call = _SHALLOW if inputs == 1 and taps <= _SHALLOW else _ROWS_PER_CALL
         self._waiting: list[Array] = []
         self._rows = 0
         self._origin = self._sums = self._products = np.zeros(0)
 
     def add(self, x: Array) -> None:
         rows = self._patches(x) if self.layer.is_conv else x.reshape(-1, x.shape[-1])
-        if len(rows) > _ROWS_PER_CALL:
+        if len(rows) > self._rows_per_call:
             rows = rows[self._some_of(len(rows))]
         self._waiting.append(rows.reshape(len(rows), self.layer.filter_shape[0], -1).copy())
         if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT:
@@ -120,7 +123,7 @@ class _Gatherer:
         self._waiting.clear()
 
     def _some_of(self, count: int) -> Array:
-        return self._random.choice(count, min(count, _ROWS_PER_CALL), replace=False)
+        return self._random.choice(count, min(count, self._rows_per_call), replace=False)
 
     def _patches(self, x: Array) -> Array:
         """Some of the windows that the Conv sees, with the axes (window, input, *kernel)."""
@@ -131,7 +134,7 @@ class _Gatherer:
         spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
         padding = _padding(self.layer, x.shape[2:], spans, strides)
         padded = np.pad(x, [(0, 0), (0, 0), *padding]) if np.any(padding) else x
-        windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+        windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, x.ndim)))
         steps = (slice(None, None, step) for step in (1, 1, *strides, *dilations))
         windows = np.moveaxis(windows[tuple(steps)], 1, x.ndim - 1)
         places = windows.shape[: x.ndim - 1]

@@ -155,5 +155,6 @@ def _tail_lengths(spans: Array, earlier: Array, silence: Array) -> Array:
     gaps = (spans - earlier) / np.maximum(np.maximum(earlier, floors), spans / _MOST_GROWTH)
     growth = [np.sqrt(np.mean(gaps[group] ** 2)) + 1e-9 for group in peers]
     own = np.maximum(spans, floors)
-    tails: Array = own * np.exp(np.interp(np.log(own), np.log(sizes), np.log(growth)))
-    return np.minimum(tails, spans.max())
+    rates = np.exp(np.interp(np.log(own), np.log(sizes), np.log(growth)))
+    tails: Array = np.minimum(own * rates, spans.max())
+    return tails

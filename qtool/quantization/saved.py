@@ -52,7 +52,7 @@ class SavedPlan:
     def options_under(self, given: QuantizeOptions) -> QuantizeOptions:
         """An option given beside the plan wins, and exclusions add up."""
         exclude = tuple(dict.fromkeys((*self.options.exclude, *given.exclude)))
-        return replace(self.options, **_changed(given) | {"exclude": exclude})
+        return replace(replace(self.options, **_changed(given)), exclude=exclude)
 
     def check_layers(self, context: Context) -> None:
         """Quick, so that the wrong model is refused before it is calibrated."""

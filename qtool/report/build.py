@@ -37,8 +37,9 @@ def build_report(
     doubts += ranking.warnings if ranking else []
     for warning in doubts:
         _log.warning("%s", warning)
+    fields: dict[str, Any] = dict(measured, warnings=[*measured.warnings, *doubts])
     report = Report(
-        **dict(measured) | {"warnings": [*measured.warnings, *doubts]},
+        **fields,
         command=command,
         passed=all(gate.passed for gate in results),
         gates=results,

@@ -81,11 +81,11 @@ def metrics(report: Report) -> Table:
             span((ends[0], ends[1]) if ends else None, step),
         ))  # fmt: skip
     models, latency = report.models, report.latency
-    sizes = (wording.size(model.size_bytes) for model in (models.float, models.quantized))
+    sizes = wording.size(models.float.size_bytes), wording.size(models.quantized.size_bytes)
     rows.append(("size", *sizes, f"{models.size_ratio:.2f} of float", ""))
     note = ""
     if latency:
-        times = (quantity(ms, "ms") for ms in (latency.float_ms, latency.quantized_ms))
+        times = quantity(latency.float_ms, "ms"), quantity(latency.quantized_ms, "ms")
         rows.append(("latency", *times, f"{quantity(latency.speedup, 'x')} the speed", ""))
         note = (
             f"Latency is for one call, against float in {wording.runtime(latency.float_runtime)}."

@@ -147,7 +147,9 @@ class LayerAnalysis:
             "local": outcome.result,
             "weights": outcome.from_weights,
             "activations": outcome.from_activations,
-            "accumulated": layer.tap and layer.from_tap(tapped[str(layer.tap.name)]),
+            "accumulated": None
+            if layer.tap is None
+            else layer.from_tap(tapped[str(layer.tap.name)]),
         }.items():
             if actual is not None and actual.shape == outcome.result.shape:
                 sums.add_error((name, kind), expected, layer.visible(actual, call))
@@ -229,7 +231,8 @@ def _local_sqnr(calls: Sequence[Call], layer: Simulated) -> float | None:
 
 def _float_ends(model: ir.Model) -> list[ir.Value]:
     """The float outputs. With none, as after an ArgMax, the last floats before the outputs."""
-    values, seen = list(model.graph.outputs), set()
+    values = list(model.graph.outputs)
+    seen: set[ir.Value] = set()
     while values:
         nodes = {v: node for v in values if (node := v.producer()) and v not in seen}
         if floats := [value for value in nodes if _is_float_tensor(value)]:

@@ -41,7 +41,8 @@ class Form:
             np.zeros((), np.int8) if part is None else evaluate(part) for part in self.weight_parts
         )
         if parameters:
-            first = dequantize(first, *parameters[:2], axis=0 if layer.is_conv or is_turned else -1)
+            scale, zero_point = parameters[:2]
+            first = dequantize(first, scale, zero_point, 0 if layer.is_conv or is_turned else -1)
         if is_turned != bool(attribute(layer.node, "transB", 0)):
             first = first.T
         if first.shape != layer.weight.shape.numpy():
@@ -123,7 +124,7 @@ def _take_bias(form: Form, layer: Layer) -> None:
             return
         value = back.outputs[0]
     add = sole_consumer(value, "Add")
-    addend = add and add.inputs[add.inputs[0] is value]
+    addend = None if add is None else add.inputs[add.inputs[0] is value]
     if add is None or layer.is_stacked or not is_stored(addend):
         return
     bias = evaluate(addend)

@@ -243,4 +243,4 @@ def _round(x: Array, quantizer: Quantizer) -> Array:
 
 def _clipped(x: Array, quantizer: Quantizer) -> tuple[int, int]:
     (low, high), half = quantizer.bounds, quantizer.scale / 2
-    return np.count_nonzero(x < low - half) + np.count_nonzero(x > high + half), x.size
+    return int(np.count_nonzero((x < low - half) | (x > high + half))), x.size

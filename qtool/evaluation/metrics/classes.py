@@ -28,7 +28,7 @@ def labelled_rows(sample: Sample, layout: Layout) -> tuple[Array, Array, Array]:
     if layout.channels > 1 and labels.squeeze().shape == reference.squeeze().shape:
         labels = layout.all_rows(labels.reshape(reference.shape)).argmax(1)
     if labels.dtype.kind in "US" or reference.dtype.kind in "OUS":
-        return *(layout.all_rows(o).astype(str) for o in (reference, quantized)), _text(labels)
+        return rows.astype(str), layout.all_rows(quantized).astype(str), _text(labels)
     other = layout.all_rows(quantized)
     if labels.size != len(rows):
         nearest = _nearest_pixels(sample, layout, reference, labels)

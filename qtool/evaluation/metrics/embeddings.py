@@ -29,7 +29,7 @@ class Pooler:
         vectors = np.stack([self._pooled(o, sample) for o in both(sample, self.layout.name)])
         with np.errstate(all="ignore"):
             units = vectors / np.sqrt(np.square(vectors).sum(1, keepdims=True))
-        return np.nan_to_num(units, posinf=0, neginf=0)
+        return np.asarray(np.nan_to_num(units, posinf=0, neginf=0))
 
     def _pooled(self, output: Array, sample: Sample) -> Array:
         rows = self.layout.rows(output, sample).astype(np.float64)

@@ -62,7 +62,7 @@ def _gather_constants(editor: Editor) -> None:
             continue
         tensor = ir.convenience.get_const_tensor(node.outputs[0])
         if tensor is not None:
-            name = node.outputs[0].name
+            name = str(node.outputs[0].name)
             value = editor.constant(f"{name}_value", tensor)
             node.outputs[0].replace_all_uses_with(value)
             graph_of(node).remove(node, safe=True)

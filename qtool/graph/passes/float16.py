@@ -47,7 +47,7 @@ def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.LazyTensor(
         lambda: ir.Tensor(tensor.numpy().astype(np.float32)),
         _SINGLE,
-        ir.Shape(tensor.shape),
+        ir.Shape(tensor.shape.numpy()),
         name=tensor.name,
     )
 

@@ -42,7 +42,7 @@ def fold_constants(editor: Editor) -> None:
         graph_of(node).remove(node, safe=True)
 
 
-def _evaluate(node: ir.Node, model: ir.Model) -> list[Array] | list[ir.TensorProtocol] | None:
+def _evaluate(node: ir.Node, model: ir.Model) -> list[Array | ir.TensorProtocol] | None:
     tensors = {str(v.name): v.const_value for v in node.inputs if v and v.const_value is not None}
     if is_op(node, "Transpose"):
         return [_transposed(tensors[str(operand(node, 0).name)], attribute(node, "perm"))]
@@ -71,7 +71,7 @@ def _transposed(tensor: ir.TensorProtocol, order: list[int] | None) -> ir.Tensor
     axes = list(reversed(range(rank)) if order is None else order)
     if sorted(axes) != list(range(rank)):
         raise QtoolError(f"The model transposes {tensor.name!r} by {axes}. Export it again.")
-    shape = ir.Shape([tensor.shape[axis] for axis in axes])
+    shape = ir.Shape([tensor.shape.numpy()[axis] for axis in axes])
     return ir.LazyTensor(lambda: ir.Tensor(tensor.numpy().transpose(axes)), tensor.dtype, shape)
 
 

@@ -24,7 +24,7 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
     upgraded = ir.serde.deserialize_model(proto)
     for value in upgraded.graph.inputs:
         if value.name in model.graph.initializers:
-            value.const_value = model.graph.initializers[value.name].const_value
+            value.const_value = model.graph.initializers[str(value.name)].const_value
             upgraded.graph.register_initializer(value)
     # The converter writes what it inferred over the sizes that the user declared and named.
     for old, new in zip(model.graph.outputs, upgraded.graph.outputs, strict=True):
