@@ -18,6 +18,7 @@ Overrides = Mapping[str, tuple[Treatment, str]]
 """Treatments, with their reasons, that a budget search or a saved plan imposes on layers."""
 
 _LEAST_REPORTED_WEIGHTS = 256
+_BOTH_COMPUTED = "both factors are computed at run time"
 
 
 def left_out(context: Context) -> dict[ir.Node, str]:
@@ -135,11 +136,13 @@ def _unsupported(node: ir.Node) -> LayerPlan | None:
         reason = f"a custom operator of the domain {node.domain}"
     elif is_op(node, "LSTM", "GRU", "RNN"):
         reason = f"ONNX has no integer {node.op_type}"
+    elif is_op(node, "Attention"):
+        reason = _BOTH_COMPUTED
     elif is_op(node, "Einsum") and count:
         reason = "ONNX has no integer Einsum; export it as a MatMul"
     elif is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
         if not any(map(is_constant, node.inputs[:2])):
-            reason = "both factors are computed at run time"
+            reason = _BOTH_COMPUTED
         elif any(tensor.dtype != ir.DataType.FLOAT for tensor in tensors):
             reason = "its weights are not float32 or float16"
         else:

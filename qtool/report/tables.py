@@ -144,16 +144,24 @@ def left_in_float(report: Report, names: int = 12) -> Table:
     for layer in sorted(layers, key=lambda layer: -(layer.macs or 0)):
         if layer.treatment in ("float", "weight_only"):
             groups.setdefault((layer.treatment, layer.reason), []).append(layer)
-    total = sum(layer.macs or 0 for layer in layers)
+    work = {key: float(sum(layer.macs or 0 for layer in group)) for key, group in groups.items()}
+    total = float(sum(layer.macs or 0 for layer in layers))
+    # The plan counts weighted layers only. What else the engine ran is in the other layers.
+    uncounted = [
+        key for key, group in groups.items() if not work[key] and group[0].op_type != "Gather"
+    ]
+    int8, share = total - sum(work.values()), report.coverage.int8_mac_fraction
+    if len(uncounted) == 1 and int8 > share * total > 0:
+        work[uncounted[0]], total = int8 / share - total, int8 / share
     rows = [
         (
             some_of([layer.name for layer in group], names),
             some_of(list(dict.fromkeys(layer.op_type for layer in group)), 3),
             treatment_name(treatment),
             reason,
-            percent(sum(layer.macs or 0 for layer in group) / max(total, 1) or None),
+            percent(work[treatment, reason] / max(total, 1) or None),
         )[: 5 if total else 4]
-        for (treatment, reason), group in groups.items()
+        for (treatment, reason), group in sorted(groups.items(), key=lambda item: -work[item[0]])
     ]
     columns = ("Layers", "Operator", "Treatment", "Reason", ">Of the work")[: 5 if total else 4]
     return Table("What stayed float", columns, rows)

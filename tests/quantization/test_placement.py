@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from qtool.report.tables import left_in_float
 from tests.engine.models import parse
 from tests.quantization.kinds import KINDS, SAME, N, between_convs, images, rows
 from tests.quantization.kit import kernel, matrix, normal, quantized
@@ -101,3 +102,11 @@ def test_a_tied_table_is_stored_once(tmp_path):
 def test_a_shared_weight_is_stored_once(tmp_path):
     constants = quantized(tmp_path, *KINDS["shared_weights_with_unlike_inputs"]()).constants
     assert [value.dtype for value in constants.values() if value.size == 32 * 32] == [np.int8]
+
+
+def test_the_report_gives_float_attention_its_share_of_the_work(tmp_path):
+    report = quantized(tmp_path, *KINDS["attention_under_infinite_masks"]()).report
+    (row,) = left_in_float(report).rows
+    attention, projections = 2 * 6 * 6 * 32, 2 * 6 * 32 * 32
+    share = 100 * attention / (attention + projections)
+    assert float(row[-1].rstrip("%")) == pytest.approx(share, abs=0.1)
