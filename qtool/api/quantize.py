@@ -45,7 +45,7 @@ from qtool.report.schema import Budget, Report
 if TYPE_CHECKING:
     from qtool.cluster.connection import Cluster
 
-QUICK_CHECK_SAMPLES = 32
+QUICK_CHECK_SAMPLES = 16
 HIGH_EFFORT_SAMPLES = 512
 LOCAL_SQNR_MAX_BYTES = 1 << 30
 

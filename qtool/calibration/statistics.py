@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from qtool.calibration import exact_sum
 from qtool.kernels.statistics import BINS, channel_moments, count_bins, key_of
@@ -117,12 +118,15 @@ class TensorStatistics:
         self.low = np.minimum(self.low, low) + np.float32(0)
         self.high = np.maximum(self.high, high) + np.float32(0)
         rise = np.minimum(self.top_keys - before, BINS - 2)
-        for step in np.unique(rise[rise > 0]):
-            rows = np.flatnonzero(rise == step)
-            old = self.counts[rows]
-            self.counts[rows, :, 1] = old[..., 1 : step + 2].sum(-1)
-            self.counts[rows, :, 2 : BINS - step] = old[..., step + 2 :]
-            self.counts[rows, :, BINS - step :] = 0
+        rows = np.flatnonzero(rise > 0)
+        if not rows.size:
+            return
+        old = self.counts[rows]
+        windows = sliding_window_view(np.concatenate([old, np.zeros_like(old)], 2), BINS, 2)
+        new = windows[np.arange(len(rows)), :, rise[rows]]
+        new[..., 0] = old[..., 0]
+        new[..., 1] = old[..., 1:].sum(2) - new[..., 2:].sum(2)
+        self.counts[rows] = new
 
     def _pool_channels(self) -> None:
         """For a tensor whose channel count turns out to vary."""

@@ -106,10 +106,24 @@ void count_bins(const float* x, Extent e, const int32_t* top_keys, int64_t* coun
   for (size_t plane = 0; plane < e.outer * e.channels; ++plane, x += e.inner) {
     const int32_t top_key = top_keys[plane % e.channels];
     int64_t* own = counts + plane % e.channels * kSlots;
+    if (e.inner <= kChunk) {
+      for (size_t i = 0; i < e.inner; ++i) slots[i] = slot_of(x[i], top_key);
+      for (size_t i = 0; i < e.inner; ++i) ++own[slots[i]];
+      continue;
+    }
+    uint32_t tallies[4][kSlots] = {};
     for (size_t start = 0; start < e.inner; start += kChunk) {
       const size_t count = std::min(kChunk, e.inner - start);
       for (size_t i = 0; i < count; ++i) slots[i] = slot_of(x[start + i], top_key);
-      for (size_t i = 0; i < count; ++i) ++own[slots[i]];
+      // Neighbours often share a bin, and each count would wait for the last: take distant ones.
+      const size_t quarter = count / 4;
+      for (size_t i = 0; i < quarter; ++i) {
+        for (size_t part = 0; part < 4; ++part) ++tallies[part][slots[part * quarter + i]];
+      }
+      for (size_t i = 4 * quarter; i < count; ++i) ++tallies[0][slots[i]];
+    }
+    for (size_t slot = 0; slot < kSlots; ++slot) {
+      own[slot] += int64_t(tallies[0][slot]) + tallies[1][slot] + tallies[2][slot] + tallies[3][slot];
     }
   }
 }
