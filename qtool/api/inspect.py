@@ -10,10 +10,9 @@ import numpy as np
 
 from qtool.api.quantize import preview
 from qtool.data.conform import is_attention_mask
-from qtool.engine.lower import MODEL_FAULTS
 from qtool.engine.source import inlined_copy
 from qtool.engine.survey import integer_layers
-from qtool.errors import QtoolError, brief
+from qtool.errors import QtoolError
 from qtool.graph import ort_fusion
 from qtool.graph.load import ModelFile, load_model, tensors_of
 from qtool.graph.macs import SECOND_FACTOR
@@ -78,25 +77,20 @@ class Inspection:
 def inspect(path: Path, op_libraries: Sequence[Path] = ()) -> Inspection:
     file = load_model(path)
     needs_feeds = _lacks_batch_axis(file.inputs)
-    try:
-        operators = Counter(node.op_type for node in inlined_copy(file.model).graph.all_nodes())
-        return Inspection(
-            path=str(path),
-            size_bytes=file.size_bytes,
-            parameters=sum(tensor.size for tensor in tensors_of(file.model)),
-            opset=file.model.opset_imports.get(""),
-            is_quantized=file.is_quantized,
-            inputs=[_port(spec, _layout(spec, needs_feeds)) for spec in file.inputs],
-            outputs=[_port(spec) for spec in file.outputs],
-            needs_feeds=needs_feeds,
-            operators=dict(operators.most_common()),
-            planned=[] if file.is_quantized else _planned(file),
-            layers=_layers(file, op_libraries) if file.is_quantized else [],
-        )
-    except MODEL_FAULTS as error:
-        raise QtoolError(
-            f"{path} is not a valid model ({brief(error, 200)}). Export it again."
-        ) from error
+    operators = Counter(node.op_type for node in inlined_copy(file.model).graph.all_nodes())
+    return Inspection(
+        path=str(path),
+        size_bytes=file.size_bytes,
+        parameters=sum(tensor.size for tensor in tensors_of(file.model)),
+        opset=file.model.opset_imports.get(""),
+        is_quantized=file.is_quantized,
+        inputs=[_port(spec, _layout(spec, needs_feeds)) for spec in file.inputs],
+        outputs=[_port(spec) for spec in file.outputs],
+        needs_feeds=needs_feeds,
+        operators=dict(operators.most_common()),
+        planned=[] if file.is_quantized else _planned(file),
+        layers=_layers(file, op_libraries) if file.is_quantized else [],
+    )
 
 
 def _port(spec: TensorSpec, layout: str = "") -> Port:
