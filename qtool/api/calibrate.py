@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qtool.api.data import open_data_for
 from qtool.api.keywords import gather
 from qtool.calibration.file import write_calibration
 from qtool.calibration.record import Calibration
@@ -12,7 +13,7 @@ from qtool.cluster import passes
 from qtool.data.dataset import Dataset
 from qtool.data.options import DataOptions
 from qtool.data.shares import shares_of
-from qtool.data.sources import DataSource, open_dataset
+from qtool.data.sources import DataSource
 from qtool.errors import QtoolError
 from qtool.evaluation.options import EvalOptions
 from qtool.files import StrPath, check_output
@@ -39,13 +40,13 @@ def calibrate(
     """
     (data_options,) = gather(options, DataOptions)
     file = load_model(model)
-    dataset = open_dataset(data, file.inputs, data_options, outputs=file.outputs, with_labels=False)
+    libraries = [Path(library) for library in op_libraries]
+    running = EvalOptions(cluster=cluster, threads=threads, device=device, op_libraries=libraries)
+    dataset = open_data_for(file, data, data_options, running, with_labels=False)
     if output is not None:
         check_output(Path(output), [*file.files, *dataset.files])
     if shard is not None:
         dataset = _shard_of(dataset, file, *shard)
-    libraries = [Path(library) for library in op_libraries]
-    running = EvalOptions(cluster=cluster, threads=threads, device=device, op_libraries=libraries)
     with passes.open_cluster(running) as workers:
         calibration = passes.collect(workers, file, normalise(file), dataset, running)
     if shard not in (None, (1, 1)):

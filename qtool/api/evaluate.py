@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from qtool.api.data import open_data_for
 from qtool.api.keywords import gather
 from qtool.calibration.digest import is_same_data
 from qtool.cluster import passes
 from qtool.data.dataset import Dataset
 from qtool.data.options import DataOptions
-from qtool.data.sources import DataSource, open_dataset
+from qtool.data.sources import DataSource
 from qtool.evaluation.compare import compare
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.layers.analysis import LayerAnalysis
@@ -57,7 +58,7 @@ def evaluate_with(
     reference, quantized = load_model(float_model), load_model(quantized_model)
     check_pair(reference, quantized)
     quantization = _recorded_in(quantized)
-    dataset = open_dataset(data, reference.inputs, data_options, outputs=reference.outputs)
+    dataset = open_data_for(reference, data, data_options, options)
     baseline = [] if gates.baseline is None else [Path(gates.baseline)]
     check_report_paths(reports, [*reference.files, *quantized.files, *dataset.files, *baseline])
 

@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from qtool.api.data import open_data_for
 from qtool.calibration.digest import is_same_data
 from qtool.calibration.file import read_calibration
 from qtool.calibration.record import Calibration
 from qtool.data.dataset import Dataset
 from qtool.data.options import DataOptions
-from qtool.data.sources import DataSource, open_dataset
+from qtool.data.sources import DataSource
 from qtool.errors import QtoolError
 from qtool.evaluation.gates import check_gates_without_data
 from qtool.evaluation.options import EvalOptions, Gates
@@ -37,13 +38,13 @@ class Request:
 
 
 def open_data(request: Request, file: ModelFile) -> tuple[Dataset | None, Dataset | None]:
-    def opened(source: DataSource | None, with_labels: bool) -> Dataset | None:
+    def opened(
+        source: DataSource | None, with_labels: bool, like: Dataset | None = None
+    ) -> Dataset | None:
         if source is None:
             return None
-        options = request.data_options
-        return open_dataset(
-            source, file.inputs, options, outputs=file.outputs, with_labels=with_labels
-        )
+        options, running = request.data_options, request.eval_options
+        return open_data_for(file, source, options, running, with_labels=with_labels, like=like)
 
     if request.data is None:
         if request.options.effort == "high":
@@ -52,14 +53,15 @@ def open_data(request: Request, file: ModelFile) -> tuple[Dataset | None, Datase
             check_gates_without_data(request.gates)
         if request.calibration is None and request.options.activations == "static":
             raise QtoolError("--activations static needs ranges. Add --data or --calibration.")
-    gates, held_out = request.gates, opened(request.eval_data, True)
-    if held_out is None:
+    gates, data = request.gates, None
+    if request.eval_data is None:
         is_scored = gates.drops or gates.baseline or request.eval_options.metrics
         return opened(request.data, bool(is_scored)), None
     if gates.drops:
         with suppress(QtoolError):  # a budget search can use labels here, but needs none
-            return opened(request.data, True), held_out
-    return opened(request.data, False), held_out
+            data = opened(request.data, True)
+    data = data or opened(request.data, False)
+    return data, opened(request.eval_data, True, like=data)
 
 
 def input_files(request: Request, file: ModelFile, *datasets: Dataset | None) -> list[Path]:

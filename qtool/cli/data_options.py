@@ -59,7 +59,7 @@ data_options = grouped(
     DataOptions,
     *_section(
         "Data",
-        ("--samples N", int, "Use a seeded subset of N samples."),
+        ("--samples N", int, "Use a seeded subset of N of the samples of --data."),
         ("--seed N", int, "Another subset for --samples. Default: 0."),
         ("--feeds", None, "Each file is one whole call of the model, and is never sliced."),
         ("--loader MODULE:FUNCTION", str, "Read the data with your own function."),

@@ -57,6 +57,8 @@ class Dataset(ABC):
     class_names: tuple[str, ...] | None = None
     files: tuple[Path, ...] = ()
     """What is read, so that no output overwrites it."""
+    inferred: tuple[str, ...] = ()
+    """A sentence for each thing that qtool worked out for itself, such as the label column."""
     group_size: int = 1
     """2 when samples 2i and 2i+1 are a sentence pair, which a subset should keep together."""
 

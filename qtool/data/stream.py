@@ -26,6 +26,7 @@ class Reader(ABC):
     """How messages name the data."""
     count: int
     files: tuple[Path, ...] = ()
+    inferred: tuple[str, ...] = ()
     class_names: tuple[str, ...] | None = None
     group_size: int = 1
     whole_calls: bool = False
@@ -56,6 +57,7 @@ class StreamedDataset(Dataset):
         self._indices = range(reader.count) if indices is None else indices
         self._fingerprint: str | None = None
         self.files = reader.files
+        self.inferred = reader.inferred
         self.class_names = reader.class_names
         self.group_size = reader.group_size
 
