@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 SCHEMA_VERSION = 1
 MAX_SQNR_DB = 200.0
 
-Number = float  # the name `float` is also a field
+Number = float  # for classes with a field named `float`, which hides the type from annotations
 Interval = tuple[float, float]
 Treatment = Literal["static", "dynamic", "weight_only", "float"]
 MeasuredOn = Literal["held_out", "calibration", "unmeasured"]
@@ -65,7 +65,7 @@ class OutputResult(Section):
 class ChangedSample(Section):
     position: int
     name: str
-    sqnr_db: float | None = None
+    sqnr_db: Number | None = None
     effect: Literal["broke", "fixed", "changed"] | None = None
     """What happened to the answer; null if the sample is listed only for its low SQNR."""
     label: str | None = None
