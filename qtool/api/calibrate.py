@@ -51,6 +51,8 @@ def calibrate(
         calibration = passes.collect(workers, file, normalise(file), dataset, running)
     if shard not in (None, (1, 1)):
         calibration.parts = [replace(part, shard=shard) for part in calibration.parts]
+    else:
+        calibration.check_is_varied()
     if output is not None:
         write_calibration(calibration, Path(output))
     return calibration

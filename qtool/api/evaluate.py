@@ -3,11 +3,13 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
 
 from qtool.api.data import open_data_for
 from qtool.api.keywords import gather
-from qtool.calibration.digest import is_same_data
+from qtool.calibration.digest import Sketch, is_held_out, overlap_with_record
 from qtool.cluster import passes
 from qtool.data.dataset import Dataset
 from qtool.data.options import DataOptions
@@ -75,7 +77,7 @@ def evaluate_with(
     measured = compare(
         comparison,
         quantized,
-        measured_on=_role_of(dataset, quantization),
+        measured_on=_role_of(dataset, quantized),
         source=source,
         tally=tally,
     )
@@ -101,7 +103,13 @@ def _recorded_in(quantized: ModelFile) -> Quantization | None:
     return Quantization(layers=plan or [], interface=interface, calibration=calibration)
 
 
-def _role_of(dataset: Dataset, quantization: Quantization | None) -> MeasuredOn:
-    seen = quantization.calibration if quantization else None
-    is_seen = seen is not None and is_same_data(dataset, seen.samples, seen.sha256 or "")
-    return "calibration" if is_seen else "held_out"
+class _Seen(CalibrationInfo):
+    sketch: Annotated[Sketch, PlainValidator(lambda text: Sketch.from_text(str(text)))] = Sketch()
+
+
+def _role_of(dataset: Dataset, quantized: ModelFile) -> MeasuredOn:
+    seen = read_metadata(quantized, "qtool.calibration", _Seen)
+    if seen is None:
+        return "held_out"
+    overlap = overlap_with_record(dataset, seen.sketch, seen.samples, seen.sha256 or "")
+    return "held_out" if is_held_out(overlap) else "calibration"

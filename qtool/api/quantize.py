@@ -138,6 +138,7 @@ class _Job:
             self.context.calibration = passes.collect(
                 cluster, self.file, self.context.model, self.data, request.eval_options
             )
+            self.context.calibration.check_is_varied()
         self._is_unseen = is_unseen(self.held_out, self.data, self.context.calibration)
 
     @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.api.data import open_data_for
-from qtool.calibration.digest import is_same_data
+from qtool.calibration.digest import is_held_out, overlap_with_data, overlap_with_record
 from qtool.calibration.file import read_calibration
 from qtool.calibration.record import Calibration
 from qtool.data.dataset import Dataset
@@ -89,14 +89,18 @@ def given_calibration(given: StrPath | Calibration, file: ModelFile) -> Calibrat
     if calibration.normaliser_version != normalise.VERSION:
         raise QtoolError(f"{name} was made by a later release of qtool. Upgrade qtool.")
     calibration.warn_of_missing_shards()
+    calibration.check_is_varied()
     return calibration
 
 
 def is_unseen(held_out: Dataset | None, data: Dataset | None, seen: Calibration | None) -> bool:
-    """False where --eval-data is the calibration's samples again, by name or by content."""
+    """False where --eval-data repeats any of the calibration's samples, by name or by content."""
     if held_out is None:
         return False
     files = [{path.resolve() for path in each.files} for each in (held_out, data) if each]
     if data and files[0] and files[0] == files[1]:
-        return False
-    return seen is None or not is_same_data(held_out, seen.samples, seen.data_digest)
+        return is_held_out("the same files")
+    overlap = overlap_with_data(held_out, data) if data else None
+    if overlap is None and seen is not None:
+        overlap = overlap_with_record(held_out, seen.sketch, seen.samples, seen.data_digest)
+    return is_held_out(overlap)

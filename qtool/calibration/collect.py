@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qtool import progress
-from qtool.calibration.digest import DIGEST_MODULUS, call_hash
+from qtool.calibration.digest import DIGEST_MODULUS, Sketch, feeds_hash, sample_hashes, shortened
 from qtool.calibration.probe import Probe
 from qtool.calibration.record import Calibration, Part
 from qtool.calibration.sites import Site, find_sites
@@ -50,7 +50,7 @@ class Collector:
 
     def collect(self, dataset: Dataset) -> Calibration:
         calibration = Calibration(self._model_sha256, normalise.VERSION)
-        digest = 0
+        digest, fills = 0, set[str | None]()
         running: deque[Future[int]] = deque()
         with (
             progress.task("Calibrating", len(dataset)) as advance,
@@ -59,8 +59,11 @@ class Collector:
         ):
             # One sample a call: results then cannot depend on how the data is split.
             for index, batch in enumerate(dataset.batches(1)):
-                call = call_hash(batch)
+                call = feeds_hash(batch.feeds)
                 digest = (digest + call) % DIGEST_MODULUS
+                calibration.sketch |= Sketch.of(map(shortened, sample_hashes(batch)))
+                if len(fills) < 2:
+                    fills.add(_fill_of(batch))
                 observe = partial(_observe, calibration, batch, call >> 204)
                 running.append(lanes.submit(self._take, batch, observe, counters, [*running]))
                 while len(running) >= (self._lanes if index else 1):
@@ -70,6 +73,7 @@ class Collector:
             for last in running:
                 last.result()
         calibration.parts = [Part(len(dataset), digest)]
+        calibration.fill = fills.pop() if len(fills) == 1 else None
         return calibration
 
     def _take(
@@ -86,6 +90,14 @@ class Collector:
             counters.map(observe, tensors, map(self._sites.__getitem__, tensors), tensors.values())
         )
         return sum(x.nbytes for arrays in tensors.values() for x in arrays)
+
+
+def _fill_of(batch: Batch) -> str | None:
+    """What `Calibration.fill` says of this call alone."""
+    feeds = {name: x for name, x in sorted(batch.feeds.items()) if x.size}
+    if any((x != x.flat[0]).any() for x in feeds.values()):
+        return None
+    return ", ".join(f"{name} = {x.flat[0]}" for name, x in feeds.items()) or None
 
 
 def _observe(

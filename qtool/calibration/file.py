@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from qtool.calibration import exact_sum
+from qtool.calibration.digest import Sketch, shortened
 from qtool.calibration.exact_sum import LIMBS
 from qtool.calibration.record import Calibration, Part
 from qtool.calibration.statistics import KEPT_CALLS, MAX_CHANNELS, TensorStatistics
@@ -18,7 +19,7 @@ from qtool.files import atomic_path
 from qtool.kernels.statistics import BINS
 from qtool.signature import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_TOTAL_CHANNELS = 1 << 22
 _MAX_HEADER_BYTES = 1 << 26
 _MAX_COUNT = 1 << 48
@@ -48,6 +49,8 @@ class _Header(BaseModel):
     model_sha256: _Sha256
     normaliser_version: int
     parts: list[_PartEntry] = Field(min_length=1)
+    sketch: str = ""
+    fill: str | None = None
     tensors: dict[str, _TensorEntry]
 
 
@@ -62,6 +65,8 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
             _PartEntry(samples=part.samples, digest=f"{part.digest:064x}", shard=part.shard)
             for part in calibration.parts
         ],
+        sketch=calibration.sketch.as_text(),
+        fill=calibration.fill,
         tensors={
             name: _TensorEntry(
                 axis=s.axis,
@@ -158,6 +163,7 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
     ):
         raise ValueError("its shards do not belong together")
     calibration = Calibration(header.model_sha256, header.normaliser_version, parts)
+    calibration.sketch, calibration.fill = Sketch.from_text(header.sketch), header.fill
     start, call_ranges = 0, arrays["call_ranges"]
     for name, entry in header.tensors.items():
         rows, size = slice(start, start + entry.channels), 2 * entry.channels * len(entry.calls)
@@ -178,7 +184,17 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
         if entry.finite and not _is_possible(statistics, ranges):
             raise ValueError(f"the statistics of {name!r} are impossible")
         start, call_ranges = rows.stop, call_ranges[size:]
+    if header.version == 1:
+        calibration.sketch = _sketch_of_version_1(header, arrays)
     return calibration
+
+
+def _sketch_of_version_1(header: _Header, arrays: dict[str, Array]) -> Sketch:
+    """It kept the top 52 bits of some calls' hashes. A call of one sample has that one's hash."""
+    calls = (call for entry in header.tensors.values() for call in entry.calls)
+    sketch = Sketch.of(shortened(call << 204) for call in calls)
+    is_one_call = np.isinf(arrays["runners_up"]).all()  # perhaps a fixed batch of unlike samples
+    return Sketch() if is_one_call else sketch
 
 
 @np.errstate(all="ignore")

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from qtool.calibration.digest import DIGEST_MODULUS
+from qtool.calibration.digest import DIGEST_MODULUS, Sketch
 from qtool.calibration.statistics import TensorStatistics
 from qtool.errors import QtoolError
 
@@ -25,6 +25,9 @@ class Calibration:
     normaliser_version: int
     parts: list[Part] = field(default_factory=list)
     tensors: dict[str, TensorStatistics] = field(default_factory=dict)
+    sketch: Sketch = field(default_factory=Sketch)
+    fill: str | None = None
+    """Such as "x = 0.0", where each input held one and the same value throughout."""
 
     @property
     def samples(self) -> int:
@@ -49,12 +52,12 @@ class Calibration:
         for part in other.parts:
             self._check_is_new(part, source)
         self.parts = _joined([*self.parts, *other.parts])
-        self._add_tensors(other)
+        self._add_samples(other)
 
     def extend(self, other: "Calibration") -> None:
         """Take in more samples of the same run. `other` is used up."""
         self.parts = [_total([*self.parts, *other.parts])]
-        self._add_tensors(other)
+        self._add_samples(other)
 
     def warn_of_missing_shards(self) -> None:
         shards = [part.shard for part in self.parts if part.shard]
@@ -65,7 +68,18 @@ class Calibration:
                 shards[0][1],
             )
 
-    def _add_tensors(self, other: "Calibration") -> None:
+    def check_is_varied(self) -> None:
+        """Ranges found on one constant fit nothing else, and a check on it proves nothing."""
+        if self.fill or (self.samples > 1 and len(self.sketch.hashes) == 1):
+            how = f"{self.fill} throughout" if self.fill else f"{self.samples} equal samples"
+            raise QtoolError(
+                f"The calibration data is one constant ({how}). Calibrate on real samples, "
+                "and check how they are read and prepared."
+            )
+
+    def _add_samples(self, other: "Calibration") -> None:
+        self.sketch |= other.sketch
+        self.fill = self.fill if self.fill == other.fill else None
         for name, statistics in other.tensors.items():
             if name in self.tensors:
                 self.tensors[name].merge(statistics)

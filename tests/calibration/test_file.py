@@ -52,7 +52,7 @@ def test_another_models_calibration_is_refused(tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     with zipfile.ZipFile(tmp_path / "new.calib", "w") as archive:
-        archive.writestr("header.json", json.dumps({"format": "qtool-calibration", "version": 2}))
+        archive.writestr("header.json", json.dumps({"format": "qtool-calibration", "version": 3}))
     with pytest.raises(QtoolError, match="Upgrade qtool"):
         read_calibration(tmp_path / "new.calib")
 

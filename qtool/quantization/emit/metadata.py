@@ -11,6 +11,8 @@ from qtool.quantization.context import Context
 from qtool.quantization.plan import MAP_STEPS_PER_OCTAVE, ChannelMap, Plan
 
 _MAPS_KEY = "qtool.channel_maps"
+# The sketch of the samples takes under 1% of the file, unless the model is tiny.
+_WEIGHTS_PER_HASH, _FEWEST_HASHES = 1024, 16
 
 LayerMaps = dict[str, tuple[ChannelMap | None, ChannelMap | None]]
 
@@ -29,9 +31,8 @@ def write_metadata(model: ir.Model, context: Context, plan: Plan) -> None:
         side: {name: asdict(quantizer) for name, quantizer in quantizers.items()}
         for side, quantizers in (("inputs", plan.inputs), ("outputs", plan.outputs))
     }
-    seen = context.calibration
     for key, content in {
-        "qtool.calibration": seen and {"samples": seen.samples, "sha256": seen.data_digest},
+        "qtool.calibration": _describe_calibration(context),
         "qtool.plan": layers,
         "qtool.input_ranges": ranges,
         "qtool.interface": interface if plan.inputs or plan.outputs else None,
@@ -49,6 +50,15 @@ def read_channel_maps(model: ir.Model) -> LayerMaps:
         name: (None if first is None else maps[first], None if second is None else maps[second])
         for name, (first, second) in document["layers"].items()
     }
+
+
+def _describe_calibration(context: Context) -> dict[str, object] | None:
+    seen = context.calibration
+    if seen is None:
+        return None
+    weights = sum(layer.weight.size for layer in context.layers)
+    sketch = seen.sketch.as_text(max(weights // _WEIGHTS_PER_HASH, _FEWEST_HASHES))
+    return {"samples": seen.samples, "sha256": seen.data_digest, "sketch": sketch}
 
 
 def _describe_maps(plan: Plan) -> dict[str, object] | None:
