@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from qtool.calibration.sites import Site
 from qtool.data.dataset import Batch
 from qtool.graph.edit import Editor, bodies_of, graph_of
 from qtool.graph.query import is_op, producer, weight_bytes
+from qtool.graph.randomness import repeatable, seeded
 from qtool.graph.save import open_in_ort
 from qtool.graph.shapes import forget_shapes
 from qtool.signature import Array
@@ -31,7 +33,7 @@ class Probe:
         op_libraries: Sequence[Path] = (),
         device: str = "cpu",
     ) -> None:
-        copy = model.clone()
+        copy = repeatable(model).clone()
         values = {value.name: value for value in _all_values(copy)}
         editor = Editor(copy)
         owners = {body: node for node in copy.graph.all_nodes() for body in bodies_of(node)}
@@ -51,6 +53,7 @@ class Probe:
         editor.tidy()
         forget_shapes(copy)
         size = weight_bytes(copy)
+        self._seeded = partial(seeded, model=copy)
         self._session = open_in_ort(
             copy,
             what="the float model",
@@ -65,7 +68,7 @@ class Probe:
 
     def run(self, batch: Batch) -> dict[str, list[Array]]:
         """Each site's non-empty values: several in a loop, none in a branch not taken."""
-        outputs = self._session.run(batch.feeds)
+        outputs = self._session.run(self._seeded(batch.feeds))
         found = {
             name: _unpack(outputs[outlet]) if nested else [outputs[outlet]]
             for name, (outlet, nested) in self._taps.items()

@@ -3,6 +3,8 @@
 import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,8 @@ from qtool.evaluation.metadata import Codes, Interface, read_metadata
 from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.results import Coverage, EngineInfo
 from qtool.graph.load import ModelFile
-from qtool.graph.save import open_file_in_ort
+from qtool.graph.randomness import repeatable_file, seeded
+from qtool.graph.save import open_file_in_ort, save_model
 from qtool.signature import Array, Feeds
 
 Runner = Callable[[Feeds], Mapping[str, Any]]
@@ -33,10 +36,13 @@ def is_dynamic(file: ModelFile) -> bool:
 
 
 def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
-    return _onnxruntime(file, options, "the float model", options.float_device)
+    file = repeatable_file(file)
+    return _with_seeds(_onnxruntime(file, options, "the float model", options.float_device), file)
 
 
 def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
+    """A random model draws the same noise here as in `float_runner`."""
+    file = repeatable_file(file)
     if options.engine != "qtool":
         run = (
             openvino_runner(file, options)
@@ -45,7 +51,7 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
         )
         name, isa = options.engine, platform.machine().lower()
         info = EngineInfo(name=name, backend=name, isa=isa, threads=options.threads)
-        return Engine(with_float_interface(run, file), info)
+        return Engine(_with_seeds(with_float_interface(run, file), file), info)
 
     from qtool.engine.session import Session
 
@@ -68,7 +74,7 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
     info = EngineInfo(
         name="qtool", backend=session.backend, isa=session.isa, threads=options.threads
     )
-    return Engine(with_float_interface(session.run, file), info, coverage)
+    return Engine(_with_seeds(with_float_interface(session.run, file), file), info, coverage)
 
 
 def with_float_interface(run: Runner, file: ModelFile) -> Runner:
@@ -119,10 +125,14 @@ def openvino_runner(file: ModelFile, options: EvalOptions) -> Runner:
         raise QtoolError("--engine openvino needs OpenVINO: pip install openvino") from None
     # Left alone, OpenVINO computes floats in bfloat16 on CPUs that have it.
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": options.threads or 0}
-    try:
-        model = openvino.Core().compile_model(str(file.path), "CPU", config)
-    except Exception as error:
-        raise QtoolError(f"OpenVINO cannot load {file.path}: {brief(error)}") from error
+    with TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
+        path = file.path
+        if file.is_mended:
+            save_model(file.model, path := Path(scratch, "model.onnx"))
+        try:
+            model = openvino.Core().compile_model(str(path), "CPU", config)
+        except Exception as error:
+            raise QtoolError(f"OpenVINO cannot load {file.path}: {brief(error)}") from error
     names = [spec.name for spec in file.outputs]
 
     def run(feeds: Feeds) -> Mapping[str, Any]:
@@ -142,6 +152,10 @@ def _onnxruntime(file: ModelFile, options: EvalOptions, what: str, device: str) 
         op_libraries=options.op_libraries,
         device=device,
     ).run
+
+
+def _with_seeds(run: Runner, file: ModelFile) -> Runner:
+    return lambda feeds: run(seeded(feeds, file.model))
 
 
 def _is_float(dtype: np.dtype[Any] | None) -> bool:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from qtool import progress
 from qtool.data.dataset import Batch, Dataset
 from qtool.graph.layers import Layer
+from qtool.graph.randomness import repeatable, seeded
 from qtool.graph.save import open_in_ort, open_unsaturated
 from qtool.quantization.algorithms import compensation, rounding
 from qtool.quantization.algorithms.noise import decibels
@@ -117,7 +119,9 @@ class _Judge:
     ) -> None:
         self._context, self._dataset = context, dataset
         self._threads, self._op_libraries = threads, op_libraries
-        session = open_in_ort(context.model, threads=threads, op_libraries=op_libraries)
+        model = repeatable(context.model)
+        self._seeded = partial(seeded, model=model)
+        session = open_in_ort(model, threads=threads, op_libraries=op_libraries)
         with progress.task("Running the float model", len(dataset)) as advance:
             self._expected = []
             for batch in dataset.batches(1):
@@ -126,7 +130,7 @@ class _Judge:
 
     def sqnr_db(self, plan: Plan) -> float:
         """Of the worst output."""
-        model = emit(self._context, replace(plan, inputs={}, outputs={}))
+        model = repeatable(emit(self._context, replace(plan, inputs={}, outputs={})))
         # Weights that are not pair-safe would saturate here, though not where they will run.
         load = open_in_ort if self._context.target.pair_safe else open_unsaturated
         session = load(model, threads=self._threads, op_libraries=self._op_libraries)
@@ -147,7 +151,7 @@ class _Judge:
         return min((decibels(signal[name]) - decibels(noise[name]) for name in signal), default=0)
 
     def _outputs(self, session: OrtSession, batch: Batch) -> dict[str, Array]:
-        outputs = session.run(batch.feeds)
+        outputs = session.run(self._seeded(batch.feeds))
         limit, kept = max(_KEPT_OUTPUT_VALUES // len(self._dataset) // len(outputs), 1), {}
         for name, output in outputs.items():
             if isinstance(output, np.ndarray) and output.dtype.kind in "fiub" and output.size:

@@ -22,6 +22,7 @@ from qtool.evaluation.results import MAX_SQNR_DB, LayerCost, Ranking
 from qtool.evaluation.runners import Runner, with_float_interface
 from qtool.evaluation.samples import draw, split, token_mask
 from qtool.graph.load import ModelFile
+from qtool.graph.randomness import repeatable, repeatable_file, seeded
 from qtool.graph.save import open_unsaturated
 from qtool.kernels.cpus import available_cpus
 from qtool.signature import Array
@@ -43,7 +44,8 @@ class LayerAnalysis:
 
     def __init__(self, model: ir.Model, quantized: ModelFile, options: EvalOptions) -> None:
         """`model` is the normalised float model."""
-        self._quantized, self._options = quantized, options
+        model, quantized = repeatable(model), repeatable_file(quantized)
+        self._model, self._quantized, self._options = model, quantized, options
         self._matches = match_layers(model, quantized)
         self._layers, self._ends = self._matches.found, _float_ends(model)
         cuts = [layer.result for layer in self._layers]
@@ -86,7 +88,8 @@ class LayerAnalysis:
         sums = LayerSums()
         with ThreadPoolExecutor(self._workers) as pool:
             for batch in dataset.batches(1):
-                call, tapped = self._call(batch), self._run_quantized(batch.feeds)
+                call = self._call(batch)
+                tapped = self._run_quantized(seeded(batch.feeds, self._quantized.model))
                 for part in pool.map(partial(self._measure, call, tapped), self._layers):
                     sums.merge(part)
                 self._add_outputs(sums, _WHOLE_MODEL, call, tapped)
@@ -116,7 +119,8 @@ class LayerAnalysis:
         mask = token_mask(batch)
         if mask is not None and not batch.whole_call:
             mask = mask[: batch.count]
-        return Call(replace(batch, token_mask=mask), self._stages.run(batch.feeds))
+        tensors = self._stages.run(seeded(batch.feeds, self._model))
+        return Call(replace(batch, token_mask=mask), tensors)
 
     def _work(self, call: Call) -> float:
         values = sum(np.size(x) for x in call.tensors.values() if isinstance(x, np.ndarray))
