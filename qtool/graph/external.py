@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -81,7 +82,18 @@ def _is_inside(location: str, model: Path) -> bool:
     written = PureWindowsPath(location)
     if written.anchor or ".." in written.parts or location.startswith("*"):
         return False
+    folder, real_model = model.absolute().parent.resolve(), model.resolve()
+    real = (folder / location).resolve()
     # Model caches link a folder's files into one store, so the model's real folder counts too.
-    homes = (model.absolute().parent.resolve(), model.resolve().parent)
-    real = (model.absolute().parent / location).resolve()
-    return any(real.is_relative_to(home) for home in homes)
+    if real.is_relative_to(folder) or real.is_relative_to(real_model.parent):
+        return True
+    # Hugging Face keeps a file in its repository's `blobs`, or in those of the whole cache.
+    repositories = (above.parent for above in folder.parents if above.name == "snapshots")
+    stores = {home / "blobs" for found in repositories for home in (found, found.parent)}
+    return (store := _blob_store(real)) is not None and store in {*stores, _blob_store(real_model)}
+
+
+def _blob_store(file: Path) -> Path | None:
+    """The folder of a file in `blobs/` or in `blobs/<two hex digits>/`."""
+    folder = file.parents[1] if re.fullmatch("[0-9a-f]{2}", file.parent.name) else file.parent
+    return folder if folder.name == "blobs" else None
