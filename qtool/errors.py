@@ -1,6 +1,7 @@
 """The one error that users are meant to see, and helpers for wording it."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -30,6 +31,15 @@ def brief(error: BaseException, limit: int = 400) -> str:
     """Another library's error as one line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """Native libraries report a lack of memory in words, under their own types of error."""
+    if isinstance(error, MemoryError):
+        raise error
+    words = r"bad_alloc|bad allocation|Failed to allocate|Arena alloc failed|RESOURCE_EXHAUSTED"
+    if re.search(words, str(error)):
+        raise MemoryError(brief(error)) from error
 
 
 def install_command(extra: str) -> str:

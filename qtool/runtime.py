@@ -6,7 +6,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from qtool.errors import QtoolError, brief
+from qtool.errors import QtoolError, brief, raise_if_out_of_memory
 from qtool.signature import Array
 
 _CUDA = "CUDAExecutionProvider"
@@ -47,6 +47,7 @@ class OrtSession:
         weights: Mapping[str, Array] | None = None,
         options: Any = None,
         device: str = "cpu",
+        optimise: bool = True,
     ) -> None:
         """`weights` supplies, from memory, initializers that the model marks as external."""
         self._what = what
@@ -54,6 +55,8 @@ class OrtSession:
         options = options or ort.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = threads or 0
+        if not optimise:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Workers that spin between runs take cores from qtool's own kernels.
         for key, value in {"session.force_spinning_stop": "1", **(config or {})}.items():
             options.add_session_config_entry(key, value)
@@ -68,6 +71,7 @@ class OrtSession:
                 source, options, providers=providers, enable_fallback=False
             )
         except Exception as error:  # ONNX Runtime's errors share no base class
+            raise_if_out_of_memory(error)
             unknown_operator = "is not a registered function/op" in str(error)
             fix = " Load custom operators with --op-library." if unknown_operator else ""
             raise QtoolError(f"ONNX Runtime cannot load {what}: {brief(error)}{fix}") from error
@@ -82,6 +86,7 @@ class OrtSession:
         try:
             outputs = self._session.run(None, dict(feeds))
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise QtoolError(
                 f"ONNX Runtime cannot run {self._what}: {brief(error)} "
                 "Check that the data suits the model."

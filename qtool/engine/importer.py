@@ -84,8 +84,6 @@ def _import_node(node: onnx.NodeProto, index: int) -> Node:
                 value.decode(errors="replace") if type(value) is bytes else value
             )
     op = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}:{node.op_type}"
-    if op.startswith("qtool:"):
-        raise ValueError(f"the operator {op} is reserved")
     name, outer = node.name or f"{node.op_type}_{index}", tuple(dict.fromkeys(captures))
     return Node(op, list(node.input), list(node.output), attrs, name, node, outer)
 

@@ -9,10 +9,6 @@ from qtool.engine.ops import codes, copies, glue, products, transformer, views  
 from qtool.engine.ops.registry import OPERATORS
 from qtool.engine.steps import Builder
 from qtool.engine.view import Value
-from qtool.errors import QtoolError, brief
-
-MODEL_FAULTS = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
-"""What Python and NumPy raise when a node's inputs or attributes make no sense."""
 
 
 def can_lower(graph: Graph, node: Node) -> bool:
@@ -29,15 +25,8 @@ def lower_nodes(builder: Builder, nodes: Iterable[Node], values: dict[str, Value
     with np.errstate(all="ignore"):
         for node in nodes:
             builder.node_name = node.name
-            try:
-                operands = [values[name] if name else None for name in node.inputs]
-                results = OPERATORS[node.op].lower(builder, node, *operands)
-            except (*MODEL_FAULTS, QtoolError) as error:
-                cause = brief(error).rstrip(".")
-                raise QtoolError(
-                    f"Cannot run the {node.op_type} node {node.name!r}: {cause}. "
-                    "Check that the data suits the model, and that the model is undamaged."
-                ) from error
+            operands = [values[name] if name else None for name in node.inputs]
+            results = OPERATORS[node.op].lower(builder, node, *operands)
             if isinstance(results, list):
                 values.update(zip(node.outputs, results, strict=False))
             else:

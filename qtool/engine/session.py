@@ -2,24 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from qtool.engine.blame import blame
 from qtool.engine.coverage import Coverage, Tally
 from qtool.engine.feeds import checked_feeds, input_quant
 from qtool.engine.importer import all_nodes, spec_of
-from qtool.engine.lower import MODEL_FAULTS
 from qtool.engine.program import Program
-from qtool.engine.source import Source, opened
+from qtool.engine.source import Source, source_of
 from qtool.engine.stage import Context, Timing
-from qtool.errors import QtoolError, brief
 from qtool.files import StrPath
+from qtool.graph.load import ModelFile, load_model
 from qtool.kernels import get_backend
 from qtool.signature import Array, TensorSpec
-
-if TYPE_CHECKING:
-    from qtool.graph.load import ModelFile
 
 
 class Session:
@@ -40,7 +37,7 @@ class Session:
 
     def __init__(
         self,
-        model: "StrPath | ModelFile",
+        model: StrPath | ModelFile,
         threads: int | None = None,
         backend: str | None = None,
         *,
@@ -49,21 +46,21 @@ class Session:
     ) -> None:
         kernels = get_backend(backend, threads, device)
         self.backend, self.isa, self.threads = kernels.name, kernels.isa, kernels.threads
-        self._tally = Tally()
+        self._tally, self._libraries = Tally(), tuple(map(Path, op_libraries))
+        file = model if isinstance(model, ModelFile) else load_model(model)
+        self.files = file.files
+        # Needed only after a failure, so a model that we read ourselves is not kept in memory.
+        self._model = file.model if file is model else file.path.absolute()
         try:
-            with opened(model) as source:
-                libraries = tuple(map(Path, op_libraries))
-                self._load(source, Context(kernels, source.opsets, libraries, self._tally))
-        except (*MODEL_FAULTS, OSError, RuntimeError) as error:
-            raise QtoolError(
-                f"{getattr(model, 'path', model)} is not a valid model ({brief(error, 200)}). "
-                "Export or copy it again."
-            ) from error
+            source = source_of(file.model)
+            self._load(source, Context(kernels, source.opsets, self._libraries, self._tally))
+        except Exception as error:
+            blame(error, file.model, self._libraries)
 
     def _load(self, source: Source, context: Context) -> None:
         graph, proto = source.graph(), source.proto.graph
         self.inputs = tuple(spec_of(value) for value in proto.input if value.name in graph.inputs)
-        self.outputs, self.files = tuple(map(spec_of, proto.output)), source.files
+        self.outputs = tuple(map(spec_of, proto.output))
         self.is_dynamic = any(n.op_type.startswith("DynamicQuantize") for n in all_nodes(proto))
         graph.fixed = {spec.name for spec in self.inputs if spec.dtype is not None}
         self._quants = {
@@ -92,9 +89,7 @@ class Session:
         try:
             with np.errstate(all="ignore"):
                 results = self._program(inputs, {}, timings)
-        except MODEL_FAULTS as error:
-            raise QtoolError(
-                f"Cannot run the model on these inputs: {brief(error).rstrip('.')}. "
-                "Check that the data suits the model, and that there is memory for the batch."
-            ) from error
+        except Exception as error:
+            checked = {spec.name: x for spec, x in zip(self.inputs, inputs, strict=True)}
+            blame(error, self._model, self._libraries, checked)
         return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qtool.engine.blame import blame
 from qtool.engine.graph import Graph
 from qtool.engine.importer import bodies_of
 from qtool.engine.ops.products import PRODUCTS, Operands
@@ -24,7 +25,10 @@ class IntegerLayer(NamedTuple):
 
 def integer_layers(model: ir.Model) -> Iterator[IntegerLayer]:
     """The layers that the engine would run on int8 kernels."""
-    return _layers(source_of(model).graph())
+    try:
+        yield from _layers(source_of(model).graph())
+    except Exception as error:
+        blame(error, model)
 
 
 def _layers(graph: Graph) -> Iterator[IntegerLayer]:

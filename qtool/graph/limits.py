@@ -23,10 +23,14 @@ MAX_FOLDING_BYTES_PER_WEIGHT = 32
 """For all folded results together, beyond the free bytes."""
 
 
+class OverLimit(QtoolError):
+    """The model may be sound, but it is past one of these limits."""
+
+
 def check_size(name: object, sizes: Sequence[int]) -> None:
     # NumPy cannot even describe an empty array whose other sizes overflow.
     if math.prod(max(size, 1) for size in sizes) > MAX_TENSOR_ELEMENTS:
-        raise QtoolError(
+        raise OverLimit(
             f"The model's tensor {name!r} has the shape {list(sizes)}, over qtool's limit of "
             f"{MAX_TENSOR_ELEMENTS:,} elements. Use smaller batches, or export it again."
         )
@@ -41,7 +45,7 @@ class FoldingBudget:
     def spend(self, size: int) -> None:
         self._left -= size
         if self._left < 0:
-            raise QtoolError(
+            raise OverLimit(
                 f"The model's constant nodes make over {FREE_FOLDING_BYTES >> 20} MiB, far more "
                 "than its weights, which qtool refuses. Export it again with its constants folded."
             )

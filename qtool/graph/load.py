@@ -8,12 +8,14 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
-from qtool.errors import QtoolError, brief
+from qtool.errors import QtoolError, brief, raise_if_out_of_memory
 from qtool.files import StrPath, sha256_of
 from qtool.graph.edit import Editor
 from qtool.graph.external import by_value, mapped
-from qtool.graph.validate import check_loops, check_proto, check_wiring
+from qtool.graph.repair import repair_proto
+from qtool.graph.validate import Unreadable, check_loops, check_proto, check_wiring
 from qtool.signature import TensorSpec
 
 _PROTOBUF_BYTES = 1 << 31
@@ -73,6 +75,22 @@ class ModelFile:
 def load_model(path: StrPath) -> ModelFile:
     """Read a model. External weights stay on disk until they are used."""
     path = Path(path)
+    proto = _parsed(path)
+    try:
+        is_renamed = repair_proto(proto)
+        check_proto(proto)
+        model = _deserialized(proto)
+        for graph in _bodies(model):
+            check_wiring(graph)
+    except Unreadable as error:
+        raise QtoolError(f"qtool cannot read {path} ({error}). Export the model again.") from error
+    files = (path, *_attach_external_data(model, path))
+    for graph in _bodies(model):
+        check_loops(graph)
+    return ModelFile(path, model, files, _mend(model) or is_renamed)
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -88,29 +106,33 @@ def load_model(path: StrPath) -> ModelFile:
         )
     if content.startswith(b"version https://git-lfs"):
         raise QtoolError(f"{path} is a Git LFS pointer, not a model. Run `git lfs pull`.")
+    if content[4:8] == b"ORTM":
+        raise QtoolError(f"{path} is in ONNX Runtime's own format. Give the .onnx file instead.")
     try:
         proto = onnx.ModelProto.FromString(content)
-        del content
-        check_proto(proto)
+        if not proto.HasField("graph"):
+            raise DecodeError("it has no graph")
+    except DecodeError as error:
+        raise_if_out_of_memory(error)
+        raise QtoolError(
+            f"{path} is not a valid ONNX model ({brief(error, 200)}). "
+            "It may be truncated or in another format: export or copy it again."
+        ) from error
+    return proto
+
+
+def _deserialized(proto: onnx.ModelProto) -> ir.Model:
+    try:
         model = ir.serde.deserialize_model(proto)
-        for graph in _bodies(model):
-            check_wiring(graph)
-        files = (path, *_attach_external_data(model, path))
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
             graph.sort()
-        for graph in _bodies(model):
-            check_loops(graph)
-        return ModelFile(path, model, files, _mend(model))
-    except (QtoolError, MemoryError):
-        raise
-    except Exception as error:  # protobuf and onnx-ir raise many kinds for a damaged file
+    except (ir.serde.SerdeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise QtoolError(
-            f"{path} is not a valid ONNX model ({brief(cause, 200)}). "
-            "It may be truncated or in another format: export or copy it again."
-        ) from error
+        raise_if_out_of_memory(cause)
+        raise Unreadable(brief(cause, 200)) from error
+    return model
 
 
 def spec_of(value: ir.Value) -> TensorSpec:

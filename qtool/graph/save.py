@@ -1,6 +1,7 @@
 """Turning a model in memory into a file, or into an ONNX Runtime session."""
 
 import hashlib
+import os
 import re
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ from qtool.graph.external import by_value
 from qtool.graph.load import ModelFile
 from qtool.graph.passes.unshare import unshare_codes
 from qtool.graph.query import weight_bytes
+from qtool.graph.repair import restore_map_types
 from qtool.runtime import OrtSession
 
 MAX_SINGLE_FILE_BYTES = 1 << 29
@@ -41,7 +43,9 @@ def save_model(model: ir.Model, path: Path) -> None:
             value.const_value = by_value(tensor)
     if outside:
         _write_data_file(outside, path)
-    path.write_bytes(ir.serde.serialize_model(copy).SerializeToString(deterministic=True))
+    proto = ir.serde.serialize_model(copy)
+    restore_map_types(proto.graph)
+    path.write_bytes(proto.SerializeToString(deterministic=True))
 
 
 def is_data_file(path: Path, model: Path) -> bool:
@@ -77,7 +81,7 @@ def _reference(
 
 
 def open_file_in_ort(file: ModelFile, **options: Any) -> OrtSession:
-    if file.is_mended:
+    if file.is_mended or (len(file.files) > 1 and any(map(Path.is_symlink, file.files))):
         return open_in_ort(file.model, **options)
     return OrtSession(file.path, **options)
 
@@ -98,27 +102,38 @@ def open_in_ort(
     bare = model.clone()
     settings = dict(config or {})
     computed: dict[ir.Value, ir.TensorProtocol] = {}
+    on_disk: dict[ir.Value, ir.ExternalTensor] = {}
     for value in list(bare.graph.initializers.values()):
         tensor = value.const_value
         if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
             del bare.graph.initializers[str(value.name)]
         elif isinstance(tensor, ir.ExternalTensor):
-            if _is_bulky(tensor) and not Path(tensor.path).is_symlink():
-                settings[_DATA_FOLDER] = str(tensor.base_dir)
-            elif _is_bulky(tensor) and value.uses():
-                computed[value] = tensor  # ONNX Runtime cannot tell where a link may lead
+            if _is_bulky(tensor):
+                on_disk[value] = tensor
             else:
                 value.const_value = by_value(tensor)
         elif tensor is not None and _is_bulky(tensor) and value.uses():
             computed[value] = tensor
     if sum(tensor.nbytes for tensor in computed.values()) > 2 * MAX_SINGLE_FILE_BYTES:
         return _open_from_disk(model, config=config, **options)
+    if on_disk:
+        settings[_DATA_FOLDER] = _follow_links(on_disk)
     # Handed over beside the graph, which saves a copy.
     weights = {str(v.name): np.ascontiguousarray(tensor.numpy()) for v, tensor in computed.items()}
     for value, tensor in computed.items():
         value.const_value = _reference(value, tensor, "memory", 0)
     content = ir.serde.serialize_model(bare).SerializeToString()
     return OrtSession(content, config=settings, weights=weights, **options)
+
+
+def _follow_links(tensors: Mapping[ir.Value, ir.ExternalTensor]) -> str:
+    """ONNX Runtime refuses links out of a folder. Name the real files, and give their folder."""
+    files = {value: Path(tensor.path).resolve() for value, tensor in tensors.items()}
+    folder = os.path.commonpath([file.parent for file in files.values()])
+    for value, tensor in tensors.items():
+        location = files[value].relative_to(folder).as_posix()
+        value.const_value = _reference(value, tensor, location, tensor.offset or 0)
+    return folder
 
 
 def _open_from_disk(model: ir.Model, **options: Any) -> OrtSession:

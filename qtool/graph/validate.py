@@ -2,48 +2,63 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from functools import cache
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import Message
 
-from qtool.errors import QtoolError
+from qtool.errors import brief
 from qtool.graph import limits
 from qtool.graph.query import input_at, is_op, operand, producer
 
-_STANDARD = ("", "ai.onnx")
-_TENSOR_TEXTS = ("name", "doc_string", "external_data", "metadata_props")
+STANDARD = ("", "ai.onnx")
+_DATA_TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
 _FunctionKey = tuple[str, str, str]
+
+
+class Unreadable(Exception):
+    """Why qtool cannot read a model. This is no verdict on it: ONNX Runtime overlooks much."""
 
 
 def check_proto(model: onnx.ModelProto) -> None:
     """On the file as it is, since ONNX Runtime also reads parts that onnx-ir drops."""
-    if not model.HasField("graph") or not model.graph.output or not model.opset_import:
-        raise ValueError("it has no graph, no outputs or no operator set")
+    if not model.opset_import:
+        raise Unreadable("it has no operator set")
+    if not model.graph.output:
+        raise Unreadable("it has no outputs")
     for entry in model.opset_import:
         if not 0 < entry.version < 1 << 31:
-            raise ValueError(f"it names the operator set {entry.version}")
+            raise Unreadable(f"it names the operator set {entry.version}")
     if not 0 < model.ir_version < 1 << 31:
-        raise ValueError(f"it names the IR version {model.ir_version}")
-    _check_text(model)
+        raise Unreadable(f"it names the IR version {model.ir_version}")
     _Extent(model.functions).of(model.graph.node)
-    _check_graph(model.graph)
+    graphs, nodes = graphs_and_nodes(model)
+    for graph in graphs:
+        _check_graph(graph)
+    for node in nodes:
+        _check_node(node)
     for function in model.functions:
-        _check_nodes(function.node)
         _check_attributes(function.attribute_proto)
         _check_schemas(function.node, function.opset_import)
     _check_schemas(model.graph.node, model.opset_import)
     for attribute in (a for node in _all_nodes(model.graph.node) for a in node.attribute):
         if attribute.ref_attr_name:
-            raise ValueError(f"the attribute {attribute.name!r} refers to no function's")
+            raise Unreadable(f"the attribute {attribute.name!r} refers to no function's")
+
+
+def graphs_and_nodes(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onnx.NodeProto]]:
+    """At any depth, and in local functions too."""
+    graphs = [model.graph, *(g for f in model.functions for g in _bodies(f.attribute_proto))]
+    owners: list[onnx.GraphProto | onnx.FunctionProto] = [*graphs, *model.functions]
+    nodes = [node for owner in owners for node in _all_nodes(owner.node)]
+    return [*graphs, *(body for node in nodes for body in _bodies(node.attribute))], nodes
 
 
 def check_wiring(graph: ir.Graph) -> None:
     for value in (*(v for node in graph for v in node.inputs), *graph.outputs):
         if value is None or value.producer() or value.is_graph_input() or value.is_initializer():
             continue
-        raise ValueError(f"nothing produces the tensor {value.name!r}")
+        raise Unreadable(f"nothing produces the tensor {value.name!r}")
 
 
 def check_loops(graph: ir.Graph) -> None:
@@ -57,7 +72,7 @@ def check_loops(graph: ir.Graph) -> None:
         if going is not body.inputs[1] and _number(going) in (None, 0):
             continue
         if count is None or (_number(count) or 0) > limits.MAX_LOOP_TURNS:
-            raise QtoolError(
+            raise limits.OverLimit(
                 f"The model's Loop {node.name!r} cannot stop within {limits.MAX_LOOP_TURNS:,} "
                 "turns, which qtool refuses. Export it again."
             )
@@ -65,7 +80,9 @@ def check_loops(graph: ir.Graph) -> None:
 
 def _number(value: ir.Value) -> float | None:
     tensor = ir.convenience.get_const_tensor(value)
-    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+    if tensor is None or tensor.size != 1 or tensor.dtype.numpy().kind not in "biuf":
+        return None
+    return float(tensor.numpy().item())
 
 
 class _Extent:
@@ -87,12 +104,12 @@ class _Extent:
                 # A function may put a graph that it is given into each of its nodes.
                 count, depth = count + inner * called, max(depth, deepest + nested + 1)
         if count > limits.MAX_NODES:
-            raise QtoolError(
+            raise limits.OverLimit(
                 f"The model has over {limits.MAX_NODES:,} nodes, counting those of its functions, "
                 "which qtool refuses. Split it."
             )
         if depth > limits.MAX_SUBGRAPH_DEPTH:
-            raise QtoolError(
+            raise limits.OverLimit(
                 f"The model nests subgraphs more than {limits.MAX_SUBGRAPH_DEPTH} deep, which "
                 "qtool refuses. Flatten its If and Loop nodes."
             )
@@ -103,7 +120,10 @@ class _Extent:
             return 1, 0
         if key not in self._known:
             if calls > limits.MAX_FUNCTION_DEPTH:
-                raise ValueError(f"its function {key[1]!r} calls itself, or lies too deep")
+                raise limits.OverLimit(
+                    f"The model's function {key[1]!r} calls itself, or lies more than "
+                    f"{limits.MAX_FUNCTION_DEPTH} calls deep, which qtool refuses. Inline it."
+                )
             count, depth = self.of(self._bodies[key], calls + 1)
             self._known[key] = max(count, 1), depth
         return self._known[key]
@@ -124,65 +144,58 @@ def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def _check_graph(graph: onnx.GraphProto) -> None:
-    for what, listed in (("input", graph.input), ("weight", graph.initializer)):
-        names = [item.name for item in listed]
-        if "" in names or len(set(names)) < len(names):
-            raise ValueError(f"a graph has an unnamed {what}, or two of one name")
+    names = [port.name for port in graph.input]
+    if "" in names or len(set(names)) < len(names):
+        raise Unreadable("a graph has an unnamed input, or two of one name")
     for port in (*graph.input, *graph.output, *graph.value_info):
         sizes = port.type.tensor_type.shape.dim
         limits.check_size(port.name, [size.dim_value for size in sizes])
     for tensor in graph.initializer:
-        _check_tensor(tensor, may_be_external=True)
-    _check_sparse(graph.sparse_initializer)
-    _check_nodes(graph.node)
+        check_tensor(tensor, may_be_external=True)
 
 
-def _check_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
-    for node in nodes:
-        if node.domain == "qtool":
-            raise ValueError("it uses the domain 'qtool', which is the engine's own")
-        if not any(node.output):
-            raise ValueError(f"its {node.op_type} node {node.name!r} has no output")
+def _check_node(node: onnx.NodeProto) -> None:
+    if node.domain.partition(":")[0] == "qtool" or ":" in node.op_type:
+        raise Unreadable(f"the operator {node.domain}:{node.op_type} has a reserved name")
+    if not any(node.output):
+        raise Unreadable(f"its {node.op_type} node {node.name!r} has no output")
+    if node.attribute:
         if len({attribute.name for attribute in node.attribute}) < len(node.attribute):
-            raise ValueError(f"its {node.op_type} node {node.name!r} repeats an attribute")
+            raise Unreadable(f"its {node.op_type} node {node.name!r} repeats an attribute")
         _check_attributes(node.attribute)
 
 
 def _check_attributes(attributes: Sequence[onnx.AttributeProto]) -> None:
     for attribute in attributes:
         if not attribute.type:
-            raise ValueError(f"the attribute {attribute.name!r} has no type")
+            raise Unreadable(f"the attribute {attribute.name!r} has no type")
         for tensor in attribute.tensors:
-            _check_tensor(tensor, may_be_external=False)
+            check_tensor(tensor, may_be_external=False)
         is_tensor = attribute.type == attribute.TENSOR and not attribute.ref_attr_name
         if is_tensor or attribute.HasField("t"):
-            _check_tensor(attribute.t, may_be_external=is_tensor)
-        _check_sparse(attribute.sparse_tensors)
-        if attribute.HasField("sparse_tensor"):
-            _check_sparse([attribute.sparse_tensor])
+            check_tensor(attribute.t, may_be_external=is_tensor)
+        if attribute.sparse_tensors or attribute.HasField("sparse_tensor"):
+            raise Unreadable(f"the attribute {attribute.name!r} is a sparse tensor")
         has_graph = attribute.graphs or attribute.HasField("g")
         if has_graph and attribute.type not in (attribute.GRAPH, attribute.GRAPHS):
-            raise ValueError(f"the attribute {attribute.name!r} is not of its stated type")
-    for body in _bodies(attributes):
-        _check_graph(body)
+            raise Unreadable(f"the attribute {attribute.name!r} is not of its stated type")
 
 
-def _check_sparse(tensors: Iterable[onnx.SparseTensorProto]) -> None:
-    for sparse in tensors:
-        limits.check_size(sparse.values.name, sparse.dims)
-        _check_tensor(sparse.values, may_be_external=False)
-        _check_tensor(sparse.indices, may_be_external=False)
-
-
-def _check_tensor(tensor: onnx.TensorProto, *, may_be_external: bool) -> None:
-    name, size, dtype = tensor.name, math.prod(tensor.dims), ir.DataType(tensor.data_type)
-    if min(tensor.dims, default=0) < 0 or len(tensor.dims) > limits.MAX_RANK or not dtype:
-        raise ValueError(f"the tensor {name!r} has the type {dtype} and shape {list(tensor.dims)}")
+def check_tensor(tensor: onnx.TensorProto, *, may_be_external: bool) -> None:
+    name, shape = tensor.name, list(tensor.dims)
+    if min(shape, default=0) < 0 or tensor.data_type not in _DATA_TYPES:
+        raise Unreadable(f"the tensor {name!r} has the type {tensor.data_type} and shape {shape}")
+    if len(shape) > limits.MAX_RANK:
+        raise limits.OverLimit(
+            f"The model's tensor {name!r} has {len(shape)} axes, over qtool's limit of "
+            f"{limits.MAX_RANK}. Export it again."
+        )
+    size, dtype = math.prod(shape), ir.DataType(tensor.data_type)
     limits.check_size(name, tensor.dims)
     if tensor.data_location == tensor.EXTERNAL:
         keys = [entry.key for entry in tensor.external_data]
         if not may_be_external or dtype == ir.DataType.STRING or len(set(keys)) < len(keys):
-            raise ValueError(f"the tensor {name!r} names an external file in a way qtool refuses")
+            raise Unreadable(f"the tensor {name!r} names an external file in a way qtool refuses")
         return
     if tensor.HasField("raw_data") and dtype != ir.DataType.STRING:
         held, needed = len(tensor.raw_data), math.ceil(size * dtype.itemsize)
@@ -192,25 +205,35 @@ def _check_tensor(tensor: onnx.TensorProto, *, may_be_external: bool) -> None:
         if dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4):
             needed = math.ceil(size * dtype.itemsize)
     if held != needed:
-        raise ValueError(f"the data of the tensor {name!r} do not fit {dtype}{list(tensor.dims)}")
+        raise Unreadable(f"the data of the tensor {name!r} do not fit {dtype}{shape}")
 
 
 def _check_schemas(
     nodes: Iterable[onnx.NodeProto], opsets: Iterable[onnx.OperatorSetIdProto]
 ) -> None:
     """Later code relies on standard operators having the inputs and attributes that they must."""
-    version = next((entry.version for entry in opsets if entry.domain in _STANDARD), None)
+    version = next((entry.version for entry in opsets if entry.domain in STANDARD), None)
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": version or 1}
     for node in _all_nodes(nodes):
-        if node.domain not in _STANDARD:
+        if node.domain not in STANDARD:
             continue
         if version is None:
-            raise ValueError("it names no version of the standard operators")
+            raise Unreadable("it names no version of the standard operators")
         if node.op_type == "Constant" and len(node.attribute) != 1:
-            raise ValueError(f"its Constant node {node.name!r} does not hold one value")
-        if onnx.defs.has(node.op_type, version):
+            raise Unreadable(f"its Constant node {node.name!r} does not hold one value")
+        if not _is_current(node.op_type, version):
+            continue
+        try:
             onnx.checker.check_node(_outline(node), context)
+        except onnx.checker.ValidationError as error:
+            raise Unreadable(brief(error, 200)) from error
+
+
+@cache
+def _is_current(op_type: str, version: int) -> bool:
+    """ONNX Runtime has operators that ONNX lacks, and still runs some that it has withdrawn."""
+    return onnx.defs.has(op_type, version) and not onnx.defs.get_schema(op_type, version).deprecated
 
 
 def _outline(node: onnx.NodeProto) -> onnx.NodeProto:
@@ -226,22 +249,3 @@ def _outline(node: onnx.NodeProto) -> onnx.NodeProto:
         else:
             outline.attribute.append(attribute)
     return outline
-
-
-def _check_text(message: Message) -> None:
-    """Protobuf hands over as bytes a string that is not UTF-8."""
-    fields: Iterable[tuple[Any, Any]]
-    if isinstance(message, onnx.TensorProto):  # listing all of its fields would copy its data
-        known = message.DESCRIPTOR.fields_by_name
-        fields = ((known[name], getattr(message, name)) for name in _TENSOR_TEXTS)
-    else:
-        fields = message.ListFields()
-    for field, value in fields:
-        if field.type == field.TYPE_MESSAGE:
-            for part in [value] if isinstance(value, Message) else value:
-                _check_text(part)
-        elif field.type == field.TYPE_STRING and not isinstance(value, str):
-            if field.name == "doc_string":
-                message.ClearField("doc_string")
-            elif isinstance(value, bytes) or not all(isinstance(text, str) for text in value):
-                raise ValueError(f"the {field.name} of a {message.DESCRIPTOR.name} is not text")

@@ -138,7 +138,7 @@ def test_external_weights(tmp_path):
     np.testing.assert_array_equal(actual, open_session(LAYER).run(feeds)["y"])
 
 
-def test_large_weights_are_read_from_the_file_without_other_libraries(tmp_path):
+def test_large_weights_are_read_without_onnx_runtime(tmp_path):
     signature = "(uint8[n,300] q) => (float[n,301] y)"
     model = parse(
         f"{signature} {{ {PRODUCT} }}", **CONSTANTS | {"w": weights(300, 301), "ws": scales(301)}
@@ -149,8 +149,7 @@ def test_large_weights_are_read_from_the_file_without_other_libraries(tmp_path):
         Session(path).run(feeds)["y"], open_session(model).run(feeds)["y"]
     )
     script = (
-        "import sys, qtool; qtool.Session(sys.argv[1]); "
-        "assert not {'onnx_ir', 'onnxruntime'} & set(sys.modules)"
+        "import sys, qtool; qtool.Session(sys.argv[1]); assert 'onnxruntime' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, path], check=True)
     path.write_bytes(path.read_bytes()[:-5000])

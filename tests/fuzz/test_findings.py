@@ -46,8 +46,6 @@ DAMAGE = {
         helper.make_attribute("transB", 0.5)
     ),
     "one value": lambda m: m.graph.node.add(op_type="Constant", output=["c"]),
-    "is not text": lambda m: m.metadata_props.add(key="note", value="@@"),
-    "two of one name": lambda m: m.graph.initializer.append(m.graph.initializer[0]),
 }
 
 

@@ -142,6 +142,54 @@ def test_a_model_cache_of_links_works(single_file_bytes, tmp_path, monkeypatch):
     assert_works(folder / "model.onnx", tmp_path)
 
 
+def cached(tmp_path, model_blob, data_blob):
+    """As Hugging Face lays it out: a snapshot links to the repository's blobs, and they link on."""
+    repository = tmp_path / "hub" / "models--a--b"
+    (folder := repository / "snapshots" / "main" / "onnx").mkdir(parents=True)
+    (repository / "blobs").mkdir()
+    for name, blob, content in (
+        ("model.onnx", model_blob, with_external_weight("w.bin").SerializeToString()),
+        ("w.bin", data_blob, WEIGHT.tobytes()),
+    ):
+        (repository / blob).parent.mkdir(parents=True, exist_ok=True)
+        (repository / blob).write_bytes(content)
+        link(f"../{blob}", repository / "blobs" / f"etag-{name}")
+        link(f"../../../blobs/etag-{name}", folder / name)
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize(
+    "blobs",
+    [
+        ("../blobs/0a/1", "../blobs/f3/2"),
+        ("blobs/1", "../blobs/f3/2"),
+        ("../blobs/0a/1", "blobs/2"),
+        ("blobs/0a/1", "blobs/f3/2"),
+    ],
+)
+def test_every_command_reads_a_hugging_face_cache(blobs, tmp_path, monkeypatch):
+    path = str(cached(tmp_path, *blobs))
+    assert_works(path, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    np.save("data.npy", WEIGHT)
+    for command in (
+        ["calibrate", path, "--data", "data.npy", "-o", "out.calib"],
+        ["eval", path, "out/int8.onnx", "--data", "data.npy", "--layers"],
+        ["run", path, "--data", "data.npy", "-o", "out.npz"],
+        ["inspect", path],
+    ):
+        result = CliRunner().invoke(main, command)
+        assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize(
+    "blob", ["../token", "../f3/2", "../blobs/key/2", "../../blobs/f3/2", "../models--c/blobs/2"]
+)
+def test_a_link_that_leaves_the_caches_blobs_is_refused(blob, tmp_path):
+    with pytest.raises(qtool.QtoolError, match="outside its own folder"):
+        load_model(cached(tmp_path, "../blobs/0a/1", blob))
+
+
 def nested(depth):
     body = "y0 = Relu (x)"
     for level in range(depth):

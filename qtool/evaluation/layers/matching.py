@@ -1,9 +1,12 @@
 """Which nodes of a quantized file stand for the float model's layers and embedding tables."""
 
+from base64 import b64decode
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
+from pydantic import BaseModel, NonNegativeInt, model_validator
 
 from qtool.errors import QtoolError
 from qtool.evaluation.layers.constants import UnknownForm, evaluate, is_stored
@@ -21,12 +24,39 @@ from qtool.quantization.plan import ChannelMap
 # What ONNX Runtime's quantizer appends to a node's name, and to a weight's.
 _NODE_SUFFIXES = ("", "_quant", "_MatMul_quant")
 _WEIGHT_SUFFIX = "_quantized"
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class _Planned(Section):
     name: str
     treatment: Treatment
+
+
+class _ListedMap(BaseModel, strict=True, extra="forbid"):
+    scale: list[float]
+    shift: list[float]
+
+
+class _PackedMap(BaseModel, strict=True, extra="forbid"):
+    log_scale: str
+    half_shift: str = ""
+
+    @model_validator(mode="after")
+    def _has_two_bytes_a_channel(self) -> Self:
+        sizes = {len(b64decode(getattr(self, name))) for name in self.model_fields_set}
+        if len(sizes) > 1 or sizes.pop() % 2:
+            raise ValueError("its sizes differ")
+        return self
+
+
+class _StoredMaps(BaseModel, strict=True):
+    maps: list[_ListedMap | _PackedMap]
+    layers: dict[str, tuple[NonNegativeInt | None, NonNegativeInt | None]]
+
+    @model_validator(mode="after")
+    def _has_each_map(self) -> Self:
+        if any(n is not None and n >= len(self.maps) for ns in self.layers.values() for n in ns):
+            raise ValueError("a map is missing")
+        return self
 
 
 @dataclass
@@ -57,9 +87,9 @@ def match_layers(model: ir.Model, quantized: ModelFile) -> Matches:
             try:
                 layer = layers.get(node)
                 matches.found.append(
-                    counterparts.layer(layer, other) if layer else counterparts.table(node)
+                    counterparts.layer(layer, other) if layer else counterparts.table(node, other)
                 )
-            except (UnknownForm, *_MALFORMED):
+            except (UnknownForm, ValueError):  # NumPy's error for shapes that do not fit
                 reason = "quantized in a form that qtool does not know, or with other shapes"
         if reason:
             matches.missed.setdefault(reason, []).append(str(node.name))
@@ -81,10 +111,11 @@ class _Counterparts:
         plan = read_metadata(quantized, "qtool.plan", list[_Planned]) or []
         self._planned = {layer.name: layer.treatment for layer in plan}
         try:
-            with np.errstate(all="ignore"):
-                self._maps: LayerMaps = read_channel_maps(quantized.model)
-        except _MALFORMED:
-            raise self._damaged() from None
+            read_metadata(quantized, "qtool.channel_maps", _StoredMaps)
+        except QtoolError as error:
+            raise self._damaged() from error
+        with np.errstate(all="ignore"):
+            self._maps: LayerMaps = read_channel_maps(quantized.model)
 
     def kept_float(self, node: ir.Node) -> bool:
         return self._planned.get(str(node.name)) == "float"
@@ -109,10 +140,13 @@ class _Counterparts:
             raise self._damaged()
         return SimulatedLayer(layer, form, before, after)
 
-    def table(self, gather: ir.Node) -> SimulatedTable:
-        rows, table = self._values[gather.outputs[0].name], table_of(gather)
+    def table(self, gather: ir.Node, node: ir.Node) -> SimulatedTable:
+        rows, table = self._values.get(gather.outputs[0].name), table_of(gather)
         assert table is not None
         count, width = table.shape.numpy()
+        stored = _origin(weights_of(node))
+        if rows is None or stored is None or stored.shape != table.shape:
+            raise UnknownForm
         if evaluate(rows, np.array([count - 1])).shape != (1, width):
             raise UnknownForm
         return SimulatedTable(gather, rows)
