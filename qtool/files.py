@@ -6,11 +6,14 @@ import os
 import secrets
 import shutil
 import signal
+import stat
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from itertools import permutations
 from pathlib import Path
 
 from qtool.errors import QtoolError
@@ -19,36 +22,136 @@ StrPath = str | os.PathLike[str]
 
 _LOCKS_OPEN_FILES = os.name == "nt"
 _SECONDS_BETWEEN_TRIES = (0.0, 0.05, 0.2, 0.75, 2.0)
+_IGNORES_CASE = sys.platform in ("win32", "darwin")
+# On Windows, a file made in a private folder would stay private after it is moved out.
+_SCRATCH_MODE = 0o777 if os.name == "nt" else 0o700
+_ACCESS_LIST = "system.posix_acl_access"
+
+_also_read: ContextVar[tuple[Path, ...]] = ContextVar("also_read", default=())
+
+
+@contextmanager
+def also_reading(path: Path) -> Iterator[None]:
+    """Count a file as an input of everything in the block."""
+    token = _also_read.set((*_also_read.get(), path))
+    try:
+        yield
+    finally:
+        _also_read.reset(token)
 
 
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse, before any work is done, an output that is an input or cannot be written."""
+    check_outputs([path], inputs)
+
+
+def check_outputs(paths: Sequence[Path], inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before any work is done, outputs that would destroy something or cannot be written.
+
+    A folder among the `inputs` stands for every file beneath it.
+    """
+    for one, other in permutations(paths, 2):
+        if place_of(one).is_relative_to(place_of(other)):
+            raise QtoolError(f"The output {one} clashes with another output, {other}. Rename one.")
+    for path in paths:
+        with _writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _check_replaceable(path)
+    check_not_read([path for path in paths if path.exists()], inputs)
+    for path in paths:
+        with scratch_folder(path):
+            pass
+
+
+def place_of(path: Path) -> Path:
+    """The same for all spellings of a path, whether or not its file exists."""
+    real = os.path.realpath(path)
+    return Path(real.casefold() if _IGNORES_CASE else real)
+
+
+def check_not_read(files: Sequence[Path], inputs: Iterable[Path]) -> None:
+    """Refuse to replace any of these existing files if it is an input, or lies beneath one."""
+    if not files:
+        return
+    same = {_identity(file): file for file in files}
+    above = {_identity(folder): file for file in files for folder in file.resolve().parents}
+    for given in (*inputs, *_also_read.get()):
+        for read in _with_links_beneath(given, set()):
+            if (identity := _identity(read)) is None:
+                continue
+            if identity in same:
+                raise QtoolError(
+                    f"The output {same[identity]} is also an input. Choose another name."
+                )
+            if identity in above:
+                raise QtoolError(
+                    f"The output {above[identity]} exists in the folder {given}, which is an "
+                    "input, so it may be read. Write outside that folder."
+                )
+
+
+def _with_links_beneath(path: Path, seen: set[object]) -> Iterator[Path]:
+    """A link is the only way from a folder to a file that lies elsewhere."""
+    yield path
+    if os.path.isdir(path) and _identity(path) not in seen:
+        seen.add(_identity(path))
+        with suppress(OSError), os.scandir(path) as entries:
+            for entry in entries:
+                if entry.is_symlink() or entry.is_dir():
+                    yield from _with_links_beneath(Path(entry), seen)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
     try:
-        if path.is_dir():
-            raise QtoolError(f"The output {path} is a folder. Name a file.")
-        if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
-            raise QtoolError(f"The output {path} is also an input. Choose another name.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        probe = _scratch_name(path)
-        probe.touch(exist_ok=False)
-        probe.unlink()
-    except OSError as error:
-        raise _cannot_write(path, error) from error
+        found = path.stat()
+    except (OSError, ValueError):
+        return None
+    return found.st_dev, found.st_ino
+
+
+def _check_replaceable(path: Path) -> None:
+    # Writing through a link would damage a cache that it points into, and replacing it loses it.
+    if path.is_symlink():
+        raise QtoolError(
+            f"The output {path} is a link to {os.readlink(path)}. "
+            "Name that file, or remove the link."
+        )
+    if path.is_dir():
+        raise QtoolError(f"The output {path} is a folder. Name a file.")
+    if path.exists() and not path.is_file():
+        raise QtoolError(f"The output {path} is a pipe, a device or a socket. Name a regular file.")
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a scratch file's name; it becomes `path` only if the block ends without an error."""
-    scratch = _scratch_name(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        move_together({path: scratch})
-    except OSError as error:
-        raise _cannot_write(path, error) from error
-    finally:
-        with suppress(OSError):
-            scratch.unlink()
+    with scratch_folder(path) as folder:
+        yield folder / path.name
+        move_together({path: folder / path.name})
+
+
+@contextmanager
+def atomic_folder(path: Path, check: Callable[[Path], object]) -> Iterator[Path]:
+    """Yield an empty folder; it replaces `path` as a whole if the block ends without an error.
+
+    `check` is called at the last moment, and raises if what `path` holds by then must be kept.
+    """
+    with scratch_folder(path) as scratch:
+        new, old = scratch / "new", scratch / "old"
+        new.mkdir()
+        yield new
+        for file in new.iterdir():
+            _make_ready(file, path / file.name)
+        with folder_lock(path.parent), _uninterrupted():
+            check(path)
+            copy_permissions(path, new)
+            with suppress(FileNotFoundError):
+                os.rename(path, old)
+            try:
+                os.rename(new, path)
+            except BaseException:
+                with suppress(FileNotFoundError):
+                    os.rename(old, path)
+                raise
 
 
 @contextmanager
@@ -56,22 +159,49 @@ def scratch_folder(beside: Path) -> Iterator[Path]:
     """A private folder on the same disk as an output, removed at the end."""
     folder = _scratch_name(beside)
     try:
-        folder.mkdir()
-        yield folder
-    except OSError as error:
-        raise _cannot_write(beside, error) from error
+        with _writing(beside):
+            folder.mkdir(_SCRATCH_MODE, parents=True)
+            yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        with _uninterrupted():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def move_together(moves: Mapping[Path, Path]) -> None:
     """Rename each finished file to its key, in order, once all of them are safely on disk."""
-    for finished in moves.values():
-        with finished.open("r+b") as file:
-            os.fsync(file.fileno())
+    for path, finished in moves.items():
+        _check_replaceable(path)
+        _make_ready(finished, path)
     with _uninterrupted():
         for path, finished in moves.items():
             _replace(finished, path)
+
+
+def _make_ready(finished: Path, path: Path) -> None:
+    # Windows flushes only what is open for writing; elsewhere the file may be read-only by now.
+    with finished.open("r+b" if os.name == "nt" else "rb") as file:
+        os.fsync(file.fileno())
+    copy_permissions(path, finished)
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the mode, owner, group and access list of `old`, if that exists."""
+    if sys.platform != "win32" and old.exists():
+        before = old.stat()
+        mode = stat.S_IMODE(before.st_mode) & (0o7777 if old.is_dir() else 0o777)
+        if sys.platform == "linux":
+            with suppress(OSError):
+                os.removexattr(new, _ACCESS_LIST)  # inherited from the folder
+            with suppress(OSError):
+                os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+        with suppress(OSError):
+            os.chown(new, -1, before.st_gid)
+        if new.stat().st_gid != before.st_gid:  # another group gets only what everybody had
+            mode &= ~0o070 | (mode & 0o007) << 3
+        with suppress(OSError):  # some disks have no modes
+            new.chmod(mode)
+        with suppress(OSError):  # only root may give a file away
+            os.chown(new, before.st_uid, -1)
 
 
 @contextmanager
@@ -155,11 +285,15 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _scratch_name(path: Path) -> Path:
-    return path.with_name(f".{path.name[:64]}.{secrets.token_hex(6)}.tmp")
+    return path.with_name(f".{path.name[:48]}.{secrets.token_hex(6)}.tmp")
 
 
-def _cannot_write(path: Path, error: OSError) -> QtoolError:
-    return QtoolError(
-        f"Cannot write {path}: {error.strerror or error}. "
-        "Check the folder, its permissions and the free space."
-    )
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise QtoolError(
+            f"Cannot write {path}: {error.strerror or error}. "
+            "Check the folder, its permissions and the free space."
+        ) from error

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,10 +17,7 @@ from qtool.errors import QtoolError, brief, suggestion
 def resolve(name: str, option: str) -> Callable[..., Any]:
     """Import the function that the user gave to `option`. This runs the module's code."""
     where, _, function = name.rpartition(":")
-    if not where or not function.isidentifier():
-        raise QtoolError(f"{option} takes module:function or file.py:function, not {name!r}.")
-    with users_code(f"{option} {name}"):
-        module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    module = _module(name, option)
     found = getattr(module, function, None)
     if not callable(found):
         public = (key for key in vars(module) if not key.startswith("_"))
@@ -27,6 +25,13 @@ def resolve(name: str, option: str) -> Callable[..., Any]:
             f"{option}: {where} has no function {function!r}.{suggestion(function, public)}"
         )
     return found  # type: ignore[no-any-return]
+
+
+def source_files(name: str, option: str) -> list[Path]:
+    """The file that the user named, and the one that defines the function if that is another."""
+    home = inspect.getmodule(resolve(name, option))
+    files = (getattr(module, "__file__", None) for module in (_module(name, option), home))
+    return [Path(file) for file in files if file]
 
 
 @contextmanager
@@ -41,6 +46,14 @@ def users_code(what: str) -> Iterator[None]:
             f"{what} failed with {type(error).__name__}: {brief(error)}. "
             "QTOOL_DEBUG=1 shows the traceback."
         ) from error
+
+
+def _module(name: str, option: str) -> ModuleType:
+    where, _, function = name.rpartition(":")
+    if not where or not function.isidentifier():
+        raise QtoolError(f"{option} takes module:function or file.py:function, not {name!r}.")
+    with users_code(f"{option} {name}"):
+        return _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
 
 
 def _import_module(name: str) -> ModuleType:

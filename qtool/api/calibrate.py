@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool.api.data import open_data_for
+from qtool.api.inputs import named_files
 from qtool.api.keywords import gather
 from qtool.calibration.file import write_calibration
 from qtool.calibration.record import Calibration
@@ -44,7 +45,9 @@ def calibrate(
     running = EvalOptions(cluster=cluster, threads=threads, device=device, op_libraries=libraries)
     dataset = open_data_for(file, data, data_options, running, with_labels=False)
     if output is not None:
-        check_output(Path(output), [*file.files, *dataset.files])
+        check_output(
+            Path(output), [*file.files, *dataset.files, *named_files(data_options, running)]
+        )
     if shard is not None:
         dataset = _shard_of(dataset, file, *shard)
     with passes.open_cluster(running) as workers:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from qtool.api.data import open_data_for
+from qtool.api.inputs import named_files
 from qtool.api.keywords import gather
 from qtool.calibration.digest import Sketch, is_held_out, overlap_with_record
 from qtool.cluster import passes
@@ -61,8 +62,8 @@ def evaluate_with(
     check_pair(reference, quantized)
     quantization = _recorded_in(quantized)
     dataset = open_data_for(reference, data, data_options, options)
-    baseline = [] if gates.baseline is None else [Path(gates.baseline)]
-    check_report_paths(reports, [*reference.files, *quantized.files, *dataset.files, *baseline])
+    named = named_files(data_options, options, gates)
+    check_report_paths(reports, [*reference.files, *quantized.files, *dataset.files, *named])
 
     comparison = Comparison(reference, dataset, options, gates)
     ranking = None

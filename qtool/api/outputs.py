@@ -1,6 +1,5 @@
 """The files that `quantize` writes. They are made in a scratch folder, and moved once all exist."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -8,7 +7,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qtool.errors import QtoolError
-from qtool.files import check_output, folder_lock, move_together, scratch_folder
+from qtool.files import (
+    check_outputs,
+    copy_permissions,
+    folder_lock,
+    move_together,
+    place_of,
+    scratch_folder,
+)
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.save import is_data_file, save_model
 from qtool.report.build import with_quantized_path
@@ -21,22 +27,15 @@ class Outputs:
         self, model: Path, reports: Sequence[Path], inputs: Sequence[Path], plan: Path | None = None
     ) -> None:
         """Refuses, before any work, paths that cannot be written or that are inputs."""
-        check_output(model, inputs)
+        check_outputs([model])
         stem = model.stem if model.suffix.lower() == ".onnx" else model.name
         self._model, self._rejected = model, model.with_name(f"{stem}.rejected.onnx")
-        self._own_reports = [model.with_name(f"{stem}.report.{kind}") for kind in ("json", "html")]
-        self._other_reports, self._inputs, self._plan = reports, inputs, plan
-        check_output(self._rejected, inputs)
-        check_report_paths([*self._own_reports, *reports], inputs)
-        if any(os.path.abspath(report) == os.path.abspath(model) for report in reports):
-            raise QtoolError(f"{model} is named as both the model and a report. Rename one.")
-        if plan is not None:
-            check_output(plan, inputs)
-            others = (model, self._rejected, *self._own_reports, *reports)
-            if os.path.abspath(plan) in map(os.path.abspath, others):
-                raise QtoolError(
-                    f"{plan} is named as both the plan and another output. Rename one."
-                )
+        own = [model.with_name(f"{stem}.report.{kind}") for kind in ("json", "html")]
+        # A report that is asked for twice is one output.
+        self._reports = list({place_of(path): path for path in (*own, *reports)}.values())
+        self._inputs, self._plan = inputs, plan
+        check_outputs([model, self._rejected, *self._reports, *filter(None, [plan])], inputs)
+        check_report_paths(reports, ())
 
     @contextmanager
     def staged(self, model: ir.Model) -> Iterator[ModelFile]:
@@ -52,6 +51,8 @@ class Outputs:
         report = with_quantized_path(report, target)
         # A data file is named after its content and goes first, so no model is beside a wrong one.
         moves = {target.with_name(data.name): data for data in staged.files[1:]}
+        for data in moves.values():
+            copy_permissions(target, data)
         moves[target] = staged.path
         with ExitStack() as scratch:
 
@@ -59,7 +60,7 @@ class Outputs:
                 moves[path] = scratch.enter_context(scratch_folder(path)) / path.name
                 return moves[path]
 
-            for path in (*self._own_reports, *self._other_reports):
+            for path in self._reports:
                 write_report(report, stand_in(path))
             if self._plan is not None and report.passed:
                 write_plan(stand_in(self._plan))

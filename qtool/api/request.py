@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.api.data import open_data_for
+from qtool.api.inputs import named_files
 from qtool.calibration.digest import is_held_out, overlap_with_data, overlap_with_record
 from qtool.calibration.file import read_calibration
 from qtool.calibration.record import Calibration
@@ -65,16 +66,14 @@ def open_data(request: Request, file: ModelFile) -> tuple[Dataset | None, Datase
 
 
 def input_files(request: Request, file: ModelFile, *datasets: Dataset | None) -> list[Path]:
-    named = (
-        request.calibration,
-        request.gates.baseline,
-        request.plan_options.plan,
-        *request.eval_options.op_libraries,
-    )
+    calibration = request.calibration
     return [
         *file.files,
         *(path for dataset in datasets if dataset for path in dataset.files),
-        *(Path(path) for path in named if isinstance(path, str | os.PathLike)),
+        *([Path(calibration)] if isinstance(calibration, str | os.PathLike) else []),
+        *named_files(
+            request.data_options, request.eval_options, request.plan_options, request.gates
+        ),
     ]
 
 

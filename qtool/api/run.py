@@ -1,5 +1,6 @@
 """Running a model over a data set and saving its outputs."""
 
+import os
 import re
 import tempfile
 import zipfile
@@ -12,16 +13,20 @@ from typing import IO, Any
 import numpy as np
 
 from qtool import progress
+from qtool.api.inputs import named_files
 from qtool.data.dataset import Batch, Dataset
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource, open_dataset
 from qtool.engine.session import Session
-from qtool.errors import QtoolError
-from qtool.files import atomic_path, check_output
+from qtool.errors import QtoolError, some_of
+from qtool.files import atomic_folder, atomic_path, check_not_read, check_output, scratch_folder
 from qtool.signature import Array, TensorSpec
 
 _BATCH_SIZE = 8
 _FOLDER_HINT = "Give -o a folder, which gets one file for each call."
+_MARK = b"Written by `qtool run`"
+"""The zip comment of each file in an output folder. A file that is saved again loses it."""
+_FILE_BROWSERS_OWN = (".DS_Store", "Thumbs.db")
 
 Calls = Iterator[tuple[Batch, dict[str, Array]]]
 
@@ -46,7 +51,8 @@ def run_on_data(
     dataset = open_dataset(
         data, session.inputs, data_options, outputs=session.outputs, with_labels=False
     )
-    is_archive, inputs = output.suffix.lower() == ".npz", [*protected, *dataset.files]
+    inputs = [*protected, *dataset.files, *named_files(data_options or DataOptions())]
+    is_archive = output.suffix.lower() == ".npz"
     if is_archive:
         check_output(output, inputs)
     else:
@@ -74,27 +80,61 @@ def _storable(name: str, value: Any) -> Array:
 
 
 def _check_folder(folder: Path, inputs: Sequence[Path]) -> None:
-    if folder.is_file() or (folder.suffix.lower() in (".npy", ".onnx") and not folder.is_dir()):
+    real = Path(os.path.realpath(folder))
+    if not real.is_dir() and (os.path.lexists(real) or folder.suffix.lower() in (".npy", ".onnx")):
         raise QtoolError(f"Cannot write outputs to {folder}. Name an .npz file or a folder.")
-    if folder.is_dir() and any(p.suffix == ".npz" and folder.samefile(p.parent) for p in inputs):
-        raise QtoolError(f"The output folder {folder} holds the data. Choose another.")
-    check_output(folder / "outputs.npz")
+    if real.is_dir():
+        if any(p.suffix == ".npz" and real.samefile(p.parent) for p in inputs):
+            raise QtoolError(f"The output folder {folder} holds the data. Choose another.")
+        if os.path.ismount(real) or real.samefile(os.curdir) or not os.access(real.parent, os.W_OK):
+            raise QtoolError(
+                f"The output folder is replaced as a whole, and {real} cannot be. "
+                f"Name a folder inside it, such as {folder / 'outputs'}."
+            )
+        check_not_read(_earlier_outputs(real), inputs)
+    with scratch_folder(real):
+        pass
+
+
+def _earlier_outputs(folder: Path) -> list[Path]:
+    """Everything in the folder. Refuses one that holds anything else."""
+    found = sorted(folder.iterdir()) if folder.exists() else []
+    if others := [p.name for p in found if not _is_ours(p) and p.name not in _FILE_BROWSERS_OWN]:
+        raise QtoolError(
+            f"The output folder {folder} holds {some_of(others)}, which this version of "
+            "`qtool run` did not write. Name a new or empty folder."
+        )
+    return found
+
+
+def _is_ours(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file() or path.stat().st_size < len(_MARK):
+        return False
+    with path.open("rb") as file:
+        file.seek(-len(_MARK), os.SEEK_END)  # a zip file ends with its comment
+        return path.suffix == ".npz" and file.read() == _MARK
 
 
 def _save_files(calls: Calls, folder: Path) -> tuple[TensorSpec, ...]:
     taken: set[str] = set()
     outputs: dict[str, Array] = {}
-    for index, (batch, outputs) in enumerate(calls):
-        stem = re.sub(r"[^\w.-]+", "_", Path(batch.names[0]).stem).strip("._")[:100]
-        while not stem or stem.lower() in taken:
-            stem += f"_{index}"
-        taken.add(stem.lower())
-        with atomic_path(folder / f"{stem}.npz") as path, zipfile.ZipFile(path, "w") as archive:
-            for name, array in outputs.items():
-                real = array[: batch.count] if _has_sample_axis(batch, array) else array
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, real, allow_pickle=False)
+    with atomic_folder(Path(os.path.realpath(folder)), _earlier_outputs) as new:
+        for index, (batch, outputs) in enumerate(calls):
+            stem = re.sub(r"[^\w.-]+", "_", Path(batch.names[0]).stem).strip("._")[:100]
+            while not stem or stem.lower() in taken:
+                stem += f"_{index}"
+            taken.add(stem.lower())
+            _save_call(batch, outputs, new / f"{stem}.npz")
     return tuple(TensorSpec(name, array.dtype, array.shape) for name, array in outputs.items())
+
+
+def _save_call(batch: Batch, outputs: dict[str, Array], path: Path) -> None:
+    with zipfile.ZipFile(path, "x") as archive:
+        archive.comment = _MARK
+        for name, array in outputs.items():
+            real = array[: batch.count] if _has_sample_axis(batch, array) else array
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, real, allow_pickle=False)
 
 
 def _save_archive(calls: Calls, output: Path) -> tuple[TensorSpec, ...]:
@@ -103,9 +143,7 @@ def _save_archive(calls: Calls, output: Path) -> tuple[TensorSpec, ...]:
         for batch, outputs in calls:
             for name, array in outputs.items():
                 if name not in spools:
-                    file = stack.enter_context(
-                        tempfile.TemporaryFile(prefix=".", dir=output.parent)
-                    )
+                    file = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
                     spools[name] = _Spool(name, file)
                 spools[name].append(batch, array)
         with zipfile.ZipFile(path, "w") as archive:

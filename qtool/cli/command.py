@@ -11,6 +11,7 @@ import click
 from qtool.cli import console
 from qtool.cli.config import defaults_from, find_config
 from qtool.cli.options import PATH, section_of
+from qtool.files import also_reading
 
 _CONFIG = "qtool.config"
 
@@ -30,6 +31,7 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         if path := ctx.meta.get(_CONFIG):
             logging.getLogger("qtool").info("Using options from %s", path)
+            ctx.with_resource(also_reading(path))
         return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -50,7 +50,7 @@ def command(
         output,
         data_options=data_options,
         batch_size=batch_size,
-        protected=session.files,
+        protected=[*session.files, *op_libraries],
     )
     console.out.print(f"Wrote {plural(saved.samples, 'sample')} to {output}", soft_wrap=True)
     for spec in saved.outputs:
