@@ -130,6 +130,8 @@ def _resize(
         new = (old * scales).astype(np.int64)
     else:
         new, scales = sizes, sizes.astype(np.float32) / np.maximum(old, 1)
+    if np.array_equal(new, old):  # ONNX Runtime then copies, whatever the scales
+        return x
     for axis, size, scale in reversed(list(zip(axes, new, scales, strict=True))):
         if scale != 1:
             source = nearest(locate(np.arange(size, dtype=np.float32), scale, x.shape[axis]))

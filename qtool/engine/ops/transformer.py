@@ -122,6 +122,10 @@ def _operator(b: Builder, node: Node, q: Value, k: Value, v: Value, mask: Any = 
         k, v = (_repeat_heads(b, x, heads) for x in (k, v))
     if mask is not None and mask.dtype == bool:
         mask = b.map("Where", mask, zero, zero - np.inf)
+    elif mask is not None and mask.dtype.kind == "f":
+        # To ONNX Runtime the lowest float masks too, and a query with no key left gives zeros.
+        hidden = b.map("Equal", mask, np.array(np.finfo(mask.dtype).min))
+        mask = b.map("Where", hidden, np.array(-np.inf, mask.dtype), mask)
     if mask is not None and b.opset >= 24 and (missing := k.shape[2] - mask.shape[-1]) > 0:
         ends = np.array([0] * (2 * mask.ndim - 1) + [missing])
         pad = Node("Pad", [], [])

@@ -12,6 +12,8 @@ from qtool.engine.view import Shape, Value, View
 from qtool.graph.limits import check_size
 from qtool.signature import Array
 
+_LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)
+
 
 def sliced(x: Value, axis: int, part: slice) -> Value:
     return x.sliced(axis, part) if isinstance(x, View) else x[(slice(None),) * axis + (part,)]
@@ -91,8 +93,10 @@ def _slice(b: Builder, node: Node, x: Value, *given: Array | None) -> Value:
         starts or [], ends or [], axes or range(count), steps or [1] * count, strict=True
     ):
         axis = axis_in(x.ndim, axis)
+        # ONNX Runtime reads the largest integer as "to the end", in either direction.
+        stop = None if end in _LARGEST_INTEGERS else end
         # ONNX clamps a start that lies before the tensor, even when walking backwards.
-        x = sliced(x, axis, slice(max(start, -x.shape[axis]), end, step))
+        x = sliced(x, axis, slice(max(start, -x.shape[axis]), stop, step))
     return x
 
 
