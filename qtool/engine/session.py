@@ -1,5 +1,6 @@
 """A loaded model, ready to run on qtool's kernels."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,10 @@ from qtool.engine.source import Source, source_of
 from qtool.engine.stage import Context, Timing
 from qtool.files import StrPath
 from qtool.graph.load import ModelFile, load_model
-from qtool.kernels import get_backend
+from qtool.kernels import Backend, get_backend
 from qtool.signature import Array, TensorSpec
+
+_WORTH_COLLECTING_BYTES = 1 << 25
 
 
 class Session:
@@ -52,13 +55,15 @@ class Session:
         # Needed only after a failure, so a model that we read ourselves is not kept in memory.
         self._model = file.model if file is model else file.path.absolute()
         try:
-            source = source_of(file.model)
-            self._load(source, Context(kernels, source.opsets, self._libraries, self._tally))
+            self._load(source_of(file.model), kernels)
         except Exception as error:
             blame(error, file.model, self._libraries)
+        if file is not model and file.path.stat().st_size > _WORTH_COLLECTING_BYTES:
+            del file
+            gc.collect()  # onnx-ir's graphs are cyclic, and this one holds a copy of the weights
 
-    def _load(self, source: Source, context: Context) -> None:
-        graph, proto = source.graph(), source.proto.graph
+    def _load(self, source: Source, kernels: Backend) -> None:
+        graph, proto = source.graph(), source.proto
         self.inputs = tuple(spec_of(value) for value in proto.input if value.name in graph.inputs)
         self.outputs = tuple(map(spec_of, proto.output))
         self.is_dynamic = any(n.op_type.startswith("DynamicQuantize") for n in all_nodes(proto))
@@ -68,6 +73,7 @@ class Session:
             for spec in self.inputs
             if spec.dtype in (np.uint8, np.int8)
         }
+        context = Context(kernels, source.opsets, self._libraries, self._tally)
         self._program = Program(graph, context)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:

@@ -8,32 +8,33 @@ from onnx_ir.passes.common import InlinePass
 
 from qtool.engine.graph import Graph, Stored
 from qtool.engine.importer import import_graph
-from qtool.graph.shapes import forget_shapes
 
 
 @dataclass(frozen=True)
 class Source:
-    proto: onnx.ModelProto
-    """Without local functions, and without the initializers that are in `stored`."""
+    proto: onnx.GraphProto
+    """Without calls of local functions, and without the initializers that are in `stored`."""
     stored: dict[str, Stored]
-
-    @property
-    def opsets(self) -> dict[str, int]:
-        imports = self.proto.opset_import
-        return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in imports}
+    opsets: dict[str, int]
 
     def graph(self) -> Graph:
-        return import_graph(self.proto.graph, self.opsets.get("", 1), self.stored)
+        return import_graph(self.proto, self.opsets.get("", 1), self.stored)
 
 
 def source_of(model: ir.Model) -> Source:
-    bare, stored = inlined_copy(model), {}
-    forget_shapes(bare)
-    for name, value in list(bare.graph.initializers.items()):
-        if (tensor := value.const_value) is not None:
-            stored[name] = Stored(tuple(tensor.shape.numpy()), tensor.dtype.numpy(), tensor.numpy)
-            del bare.graph.initializers[name]
-    return Source(ir.serde.serialize_model(bare), stored)
+    graph = (inlined_copy(model) if model.functions else model).graph
+    proto = onnx.GraphProto(
+        node=map(ir.serde.serialize_node, graph),
+        input=map(ir.serde.serialize_value, graph.inputs),
+        output=map(ir.serde.serialize_value, graph.outputs),
+    )
+    stored = {
+        name: Stored(tuple(tensor.shape.numpy()), tensor.dtype.numpy(), tensor.numpy)
+        for name, value in graph.initializers.items()
+        if (tensor := value.const_value) is not None
+    }
+    opsets = {"" if name == "ai.onnx" else name: n for name, n in graph.opset_imports.items()}
+    return Source(proto, stored, opsets)
 
 
 def inlined_copy(model: ir.Model) -> ir.Model:

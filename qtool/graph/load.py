@@ -1,5 +1,6 @@
 """Reading a model file, and refusing one that is not a sound ONNX model."""
 
+import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ class ModelFile:
 def load_model(path: StrPath) -> ModelFile:
     """Read a model. External weights stay on disk until they are used."""
     path = Path(path)
-    proto = _parsed(path)
+    proto = _read(path)
     try:
         is_renamed = repair_proto(proto)
         check_proto(proto)
@@ -90,26 +91,32 @@ def load_model(path: StrPath) -> ModelFile:
     return ModelFile(path, model, files, _mend(model) or is_renamed)
 
 
-def _parsed(path: Path) -> onnx.ModelProto:
+def _read(path: Path) -> onnx.ModelProto:
     try:
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            content = file.read() if size < _PROTOBUF_BYTES and path.is_file() else b""
+            if not path.is_file() or not os.fstat(file.fileno()).st_size:
+                return _parsed(b"", path)
+            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise QtoolError(
             f"Cannot read the model {path}: {error.strerror}. Check the path."
         ) from None
-    if size >= _PROTOBUF_BYTES:
+    with pages, memoryview(pages) as content:
+        return _parsed(content, path)
+
+
+def _parsed(content: bytes | memoryview, path: Path) -> onnx.ModelProto:
+    if len(content) >= _PROTOBUF_BYTES:
         raise QtoolError(
             f"{path} is over 2 GiB, which no ONNX file can be. Give the small .onnx file that "
             "goes with it, or export the model again with external data."
         )
-    if content.startswith(b"version https://git-lfs"):
+    if bytes(content[:32]).startswith(b"version https://git-lfs"):
         raise QtoolError(f"{path} is a Git LFS pointer, not a model. Run `git lfs pull`.")
     if content[4:8] == b"ORTM":
         raise QtoolError(f"{path} is in ONNX Runtime's own format. Give the .onnx file instead.")
     try:
-        proto = onnx.ModelProto.FromString(content)
+        proto = onnx.ModelProto.FromString(content)  # type: ignore[arg-type]
         if not proto.HasField("graph"):
             raise DecodeError("it has no graph")
     except DecodeError as error:

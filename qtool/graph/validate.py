@@ -1,7 +1,7 @@
 """What must hold in any model before its parts are read. `load_model` words its faults."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
 
 import onnx
@@ -215,6 +215,7 @@ def _check_schemas(
     version = next((entry.version for entry in opsets if entry.domain in STANDARD), None)
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": version or 1}
+    passed: set[Hashable] = set()
     for node in _all_nodes(nodes):
         if node.domain not in STANDARD:
             continue
@@ -222,8 +223,13 @@ def _check_schemas(
             raise Unreadable("it names no version of the standard operators")
         if node.op_type == "Constant" and len(node.attribute) != 1:
             raise Unreadable(f"its Constant node {node.name!r} does not hold one value")
-        if not _is_current(node.op_type, version):
+        attributes = [
+            (a.name, a.type) if a.HasField("t") else a.SerializeToString() for a in node.attribute
+        ]
+        form = node.op_type, *map(bool, node.input), None, *map(bool, node.output), *attributes
+        if form in passed or not _is_current(node.op_type, version):
             continue
+        passed.add(form)
         try:
             onnx.checker.check_node(_outline(node), context)
         except onnx.checker.ValidationError as error:
