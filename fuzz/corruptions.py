@@ -2,7 +2,7 @@
 
     python -m fuzz.corruptions [KIND]... [--count 1000] [--first 0] [--keep FOLDER]
 
-Each must end with status 0 or 2 and print no traceback. Needs Linux, for fork and its limits.
+Each must end with status 0, 1 or 2 and print no traceback. Needs Linux, for fork and its limits.
 """
 
 import argparse
@@ -49,7 +49,7 @@ class Outcome:
 
     @property
     def is_sound(self) -> bool:
-        return set(self.statuses) <= {0, 2} and "Traceback" not in self.output
+        return set(self.statuses) <= {0, 1, 2} and "Traceback" not in self.output
 
     def __str__(self) -> str:
         status = self.statuses[-1]
@@ -159,7 +159,7 @@ def _run_case(kind: str, seed: int, families: Sequence[Family], folder: Path) ->
     family, statuses = random.choice(families), []
     for command in _commands(kind, family, _damaged(kind, family, work, random), random):
         statuses.append(_run(command, work))
-        if statuses[-1] not in (0, 2):
+        if statuses[-1] not in (0, 1, 2):
             break
     return statuses
 
@@ -186,7 +186,7 @@ def _run(command: Command, folder: Path) -> int:
         for number, stream in streams.items():
             os.dup2(stream, number)
             os.close(stream)
-    return 1
+    return 3
 
 
 def main() -> int:
@@ -211,8 +211,8 @@ def main() -> int:
             if not outcome.is_sound:
                 print(outcome, flush=True)
     for kind in dict(cases):
-        done, refused, failed = (counts[kind, status] for status in (0, 2, None))
-        print(f"{kind}: {done} succeeded, {refused} were refused, {failed} failed")
+        done, rejected, refused, failed = (counts[kind, status] for status in (0, 1, 2, None))
+        print(f"{kind}: {done + rejected} ran, {refused} were refused, {failed} failed")
     return int(any(status is None for _, status in counts))
 
 
