@@ -1,9 +1,11 @@
 """Turn a float ONNX model into an int8 one, and prove what that cost."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False  # this file runs before the program can handle Ctrl-C, so it must be quick
 if TYPE_CHECKING:
+    from typing import Any
+
     from qtool.api.calibrate import calibrate
     from qtool.api.evaluate import evaluate
     from qtool.api.quantize import quantize
@@ -25,7 +27,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module 'qtool' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -27,6 +27,11 @@ class Outputs:
         self, model: Path, reports: Sequence[Path], inputs: Sequence[Path], plan: Path | None = None
     ) -> None:
         """Refuses, before any work, paths that cannot be written or that are inputs."""
+        if any("\ud800" <= character <= "\udfff" for character in str(model)):
+            raise QtoolError(
+                f"The name {model} is not UTF-8, so ONNX Runtime could not open the model. "
+                "Choose another name, or use a UTF-8 locale."
+            )
         check_outputs([model])
         stem = model.stem if model.suffix.lower() == ".onnx" else model.name
         self._model, self._rejected = model, model.with_name(f"{stem}.rejected.onnx")

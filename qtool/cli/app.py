@@ -1,12 +1,5 @@
-"""The `qtool` group: it finds the commands and turns failures into exit statuses."""
+"""The `qtool` group, which finds the commands and runs them."""
 
-import os
-import signal
-import sys
-import threading
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -15,14 +8,12 @@ import click
 from qtool import __version__
 from qtool.cli import console
 from qtool.cli.command import Command
+from qtool.cli.failures import exit_statuses
+from qtool.cli.interrupts import interruptible
 from qtool.cli.options import examples
-from qtool.errors import QtoolError, brief, suggestion
+from qtool.errors import suggestion
 
 COMMANDS = ("quantize", "eval", "calibrate", "merge", "run", "inspect", "bench", "info")
-
-BAD_INPUT = 2
-BUG = 3
-INTERRUPTED = 130
 
 
 class _Commands(click.Group):
@@ -43,11 +34,11 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _exit_statuses():
+        with exit_statuses(), interruptible():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _exit_statuses(), _termination_as_interrupt(), console.attached():
+        with exit_statuses(), interruptible(), console.attached():
             return super().invoke(ctx)
 
 
@@ -64,64 +55,3 @@ def main() -> None:
     Exit status: 0 done, 1 a gate failed, 2 bad usage, input or environment, 3 a bug in qtool,
     130 interrupted.
     """
-
-
-@contextmanager
-def _exit_statuses() -> Iterator[None]:
-    """Left alone, click and Python end most failures with 1, which is kept for a failed gate."""
-    try:
-        try:
-            yield
-        finally:
-            sys.stdout.flush()
-    except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
-        raise
-    except click.UsageError as error:
-        command = error.ctx.command_path if error.ctx else "qtool"
-        _stop(BAD_INPUT, f"Error: {error.format_message()}\nSee `{command} --help`.")
-    except (KeyboardInterrupt, click.Abort):
-        _stop(INTERRUPTED, "Interrupted.")
-    except (QtoolError, click.ClickException) as error:
-        _stop(BAD_INPUT, f"Error: {error}")
-    except OSError as error:
-        _drop_unwritable_stdout()
-        where = f": {error.filename}" if error.filename else ""
-        _stop(BAD_INPUT, f"Error: {error.strerror or brief(error)}{where}.")
-    except MemoryError:
-        _stop(BAD_INPUT, "Error: Out of memory. Use smaller batches or inputs, or free some.")
-    except Exception as error:
-        _stop(
-            BUG,
-            f"Internal error: {type(error).__name__}: {brief(error)}\n"
-            "This is a bug in qtool. Run again with QTOOL_DEBUG=1 and report the traceback.",
-        )
-
-
-@contextmanager
-def _termination_as_interrupt() -> Iterator[None]:
-    """A cancelled CI job gets SIGTERM, which would leave scratch files behind."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _stop(status: int, message: str) -> None:
-    with suppress(OSError):
-        if os.environ.get("QTOOL_DEBUG", "0") not in ("", "0"):
-            console.say(traceback.format_exc().rstrip())
-        console.say(message, "red")
-    raise click.exceptions.Exit(status)
-
-
-def _drop_unwritable_stdout() -> None:
-    """Python flushes once more at exit, and replaces our status with 120 if that fails."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -7,37 +7,56 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.segment import Segment
 
 from qtool import progress
+from qtool.errors import printable
 
 LOG_WIDTH = 120
 SECONDS_BETWEEN_LOG_LINES = 10.0
 
-# Control codes but tab and newline, and the marks that reorder a line.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# What CI systems obey: `::error::` at the start of a line, `##[error]` or `##vso[` anywhere.
+_COMMAND_START = re.compile(r"^(\s*):(?=:)")
+_COMMAND_TAG = re.compile(r"#(?=#\w*\[)")
 _log = logging.getLogger("qtool")
 
 
+@dataclass
+class _Inert:
+    """Works on finished lines, since wrapping can bring any part of a name to the start of one."""
+
+    content: RenderableType
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        content, is_blank = self.content, True
+        if isinstance(content, str):  # one line, perhaps after a blank one
+            content = re.sub(r"(?s)[^\n].*", lambda found: printable(found[0]), content)
+        for segment in console.render(content, options):
+            lines = [] if segment.control else segment.text.split("\n")
+            for index, line in enumerate(lines):
+                is_blank = is_blank or index > 0
+                line = _COMMAND_TAG.sub(r"\\x23", printable(line))
+                lines[index] = _COMMAND_START.sub(r"\1\\x3a", line) if is_blank else line
+                is_blank = is_blank and not line.strip()
+            yield segment if segment.control else segment._replace(text="\n".join(lines))
+
+
 class _TextConsole(Console):
-    """Prints strings as they are: no name in a user's file can act as markup or a control code."""
+    """Prints strings as they are: no name can act as markup, a control code or a command."""
 
     def __init__(self, *, stderr: bool) -> None:
         super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
         if not self.is_terminal and "COLUMNS" not in os.environ:
             self.width = LOG_WIDTH
 
-    def render(
-        self, renderable: RenderableType, options: ConsoleOptions | None = None
-    ) -> Iterable[Segment]:
-        for segment in super().render(renderable, options):
-            text = segment.text if segment.control else _UNPRINTABLE.sub("", segment.text)
-            yield segment._replace(text=text)
+    def print(self, *objects: Any, **options: Any) -> None:
+        super().print(*map(_Inert, objects), **options)
 
     def on_broken_pipe(self) -> None:
         """Rich would exit with 1, the status of a failed gate."""
@@ -73,7 +92,8 @@ def attached() -> Iterator[None]:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    handler, level = _Messages(), _log.level
+    handler, level, last_resort = _Messages(), _log.level, logging.lastResort
+    logging.lastResort = _Messages(logging.WARNING)  # other libraries log names too
     _log.addHandler(handler)
     _log.setLevel(logging.INFO)
     try:
@@ -82,13 +102,14 @@ def attached() -> Iterator[None]:
     finally:
         _log.removeHandler(handler)
         _log.setLevel(level)
+        logging.lastResort = last_resort
 
 
 class _Messages(logging.Handler):
     """Says each message once, although a command may open the same data several times."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, level: int = logging.NOTSET) -> None:
+        super().__init__(level)
         self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -7,14 +7,13 @@ from rich.table import Table
 from rich.text import Text
 
 from qtool.cli import console
+from qtool.errors import printable
 
 
 def print_table(
     words: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]
 ) -> None:
     """The columns named in `words` come first; those in `numbers` are aligned to the right."""
-    from qtool.report.wording import printable
-
     ruled = console.out.is_terminal and not console.out.options.ascii_only
     table = Table(box=box.SIMPLE_HEAD if ruled else None, show_edge=False, pad_edge=False)
     for heading in words:

@@ -4,13 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from qtool.errors import printable as printable
 from qtool.evaluation.results import GateResult, Interval, Measurements
 from qtool.report.schema import Report
 
 Tone = Literal["good", "bad", "doubt", "plain"]
-
-# Control codes, the marks that reorder a line, and what XML and UTF-8 cannot hold.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -18,10 +16,6 @@ class Verdict:
     word: str
     tone: Tone
     reason: str
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def verdict(report: Report) -> Verdict:

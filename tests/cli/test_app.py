@@ -67,7 +67,7 @@ def test_users_text_stays_text():
         table.add_row("[bold]a[/] :x: \x1b[2J\u202e")
         console.out.print(table)
 
-    assert "[bold]a[/] :x: [2J " in run_function(show).stdout
+    assert r"[bold]a[/] :x: \x1b[2J\u202e" in run_function(show).stdout
 
 
 def python(code, env=None, **streams):
