@@ -1,6 +1,6 @@
 """Which operators between static layers stay in int8: those where that is harmless."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -11,7 +11,7 @@ from qtool.graph.roles import Role, data_inputs, role_of
 from qtool.quantization.algorithms.noise import decibels
 from qtool.quantization.context import Context
 from qtool.quantization.plan import Plan
-from qtool.quantization.ranges import choose_range, rounding_noise
+from qtool.quantization.ranges import Range, choose_range, covering, rounding_noise
 
 _HARMLESS_DB = 20.0
 
@@ -23,13 +23,14 @@ def int8_chain(
     results: Collection[ir.Value],
     direct: Collection[ir.Node],
     excluded: Collection[ir.Node],
+    needed: Mapping[ir.Value, Range],
 ) -> list[ir.Node]:
     """From the quantized `results` to the `direct` layers, which take their input as it is."""
     inputs = {layer.input for layer in static if layer.node in direct}
     nodes = [
         node
         for node in chain_nodes(context.model, static)
-        if node not in excluded and _is_harmless(context, plan, node, direct)
+        if node not in excluded and _is_harmless(context, plan, node, direct, needed)
     ]
     while len(kept := _leading_to(inputs, _reached_from(results, inputs, nodes))) < len(nodes):
         nodes = kept
@@ -59,7 +60,13 @@ def _leading_to(inputs: Collection[ir.Value], nodes: list[ir.Node]) -> list[ir.N
     return kept[::-1]
 
 
-def _is_harmless(context: Context, plan: Plan, node: ir.Node, direct: Collection[ir.Node]) -> bool:
+def _is_harmless(
+    context: Context,
+    plan: Plan,
+    node: ir.Node,
+    direct: Collection[ir.Node],
+    needed: Mapping[ir.Value, Range],
+) -> bool:
     if role_of(node) is Role.MOVE:
         return True
     value = after_clamp(node.outputs[0])
@@ -68,6 +75,7 @@ def _is_harmless(context: Context, plan: Plan, node: ir.Node, direct: Collection
     parts = [context.held(v, plan) for v in data_inputs(node)] if is_op(node, "Concat") else []
     if not parts and any(reader in direct for reader in value.consumers()):
         return True  # it is quantized for that layer in any case
-    noise = rounding_noise(choose_range(result, context.options))
+    chosen = choose_range(result, context.options)
+    noise = rounding_noise(covering(chosen, needed.get(value), result))
     powers = [float(d.power.mean()) for d in (result, *parts) if d is not None]
     return all(power == 0 or decibels(power / noise) >= _HARMLESS_DB for power in powers)

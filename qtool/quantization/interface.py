@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from qtool.errors import QtoolError
+from qtool.graph.scores import score_ranges
 from qtool.quantization.context import Context
 from qtool.quantization.plan import Plan, Quantizer
-from qtool.quantization.ranges import full_range, quantizer_for
+from qtool.quantization.ranges import covering, full_range, quantizer_for
 
 
 def plan_interface(context: Context, plan: Plan) -> None:
@@ -32,6 +33,7 @@ def _quantizers(
     if not floats and not any(value.dtype and value.dtype.numpy() == dtype for value in values):
         raise QtoolError(f"The model has no float32 {side} to quantize. Leave out --{side}-type.")
     quantizers = {}
+    scores = score_ranges(context.model) if side == "output" else {}
     for value in floats:
         name, distribution = str(value.name), context.distribution(value)
         if distribution is None:
@@ -43,6 +45,6 @@ def _quantizers(
             # The same grid as inside the model, so that nothing is rounded twice.
             quantizers[name] = plan.tensors[name].quantizer.retyped(dtype)
         else:
-            symmetric = context.target.symmetric
-            quantizers[name] = quantizer_for(*full_range(distribution), dtype, symmetric=symmetric)
+            chosen = covering(full_range(distribution), scores.get(value), distribution)
+            quantizers[name] = quantizer_for(*chosen, dtype, symmetric=context.target.symmetric)
     return quantizers

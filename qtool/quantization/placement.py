@@ -1,7 +1,8 @@
 """Which tensors are quantized, and with what range.
 
 A static layer needs its input quantized, and a Conv its result. So does a chain of operators
-between two such layers. All else is float.
+between two such layers. All else is float. A range covers what calibration saw and, on the way to
+a score, all that the score can become.
 """
 
 from collections.abc import Collection
@@ -13,15 +14,24 @@ from qtool.calibration.sites import after_clamp
 from qtool.graph.layers import Layer
 from qtool.graph.query import is_op, other_input, sole_consumer
 from qtool.graph.roles import UNBOUNDED, Role, data_inputs, role_of, visible_bounds
+from qtool.graph.scores import score_ranges
 from qtool.quantization.algorithms.noise import decibels
 from qtool.quantization.chains import int8_chain
 from qtool.quantization.context import Context
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.plan import ChannelMap, Plan, Quantizer, TensorPlan, Treatment
-from qtool.quantization.ranges import Range, choose_range, full_range, quantizer_for, rounding_noise
+from qtool.quantization.ranges import (
+    Range,
+    choose_range,
+    covering,
+    full_range,
+    quantizer_for,
+    rounding_noise,
+)
 from qtool.signature import Array
 
 _EVEN_CHANNELS_DB = 30.0
+_SCORE_DB = 25.0
 
 
 class Placement:
@@ -38,14 +48,24 @@ class Placement:
             if not plan.layers[layer.name].maps_own_input and layer.name not in plan.byte_inputs
         }
         self._chain: list[ir.Node] = []
+        self._needed = score_ranges(context.model)
 
     def place(self) -> None:
         target = self._context.target
+        for layer in list(self._static):
+            if layer.name not in self._plan.byte_inputs and self._drowns_input(layer):
+                self._keep_weights_only(layer, "8 bits are too few for the scores that it reads")
         results = {after_clamp(x.output): x for x in self._static if x.op_type == "Conv"}
         if target.quantizes_results:
             results = {value: x for value, x in results.items() if self._can_requantize(value, x)}
             self._chain = int8_chain(
-                self._context, self._plan, self._static, results, self._direct, self._excluded
+                self._context,
+                self._plan,
+                self._static,
+                results,
+                self._direct,
+                self._excluded,
+                self._needed,
             )
             for value, layer in results.items():
                 self._even_out(value, layer)
@@ -62,14 +82,31 @@ class Placement:
         return self._context.held(value, self._plan)
 
     def _can_requantize(self, value: ir.Value, layer: Layer) -> bool:
-        if self._context.distribution(value) is not None:
-            return True
+        held = self._held(value)
+        if held is None:
+            self._keep_weights_only(layer, "its result held an infinity or NaN")
+        elif self._drowns(value, held, held.power[held.power > 0].min(initial=np.inf)):
+            self._keep_weights_only(layer, "8 bits are too few for all the scores that it can give")
+        return layer in self._static
+
+    def _drowns_input(self, layer: Layer) -> bool:
+        distribution = self._context.distribution(layer.input)
+        assert distribution is not None
+        held = distribution.held_by(self._plan.layers[layer.name].input_map)
+        return self._drowns(layer.input, held)
+
+    def _drowns(self, value: ir.Value, held: Distribution, weakest: float = np.inf) -> bool:
+        """Whether the range that a score needs is too coarse for what calibration saw."""
+        if (needed := self._needed.get(value)) is None:
+            return False
+        signal = min(float(held.variance.mean()), weakest)
+        return decibels(signal / rounding_noise(covering((0, 0), needed, held))) < _SCORE_DB
+
+    def _keep_weights_only(self, layer: Layer, reason: str) -> None:
         layer_plan = self._plan.layers[layer.name]
-        layer_plan.treatment = Treatment.WEIGHT_ONLY
-        layer_plan.reason = "its result held an infinity or NaN"
+        layer_plan.treatment, layer_plan.reason = Treatment.WEIGHT_ONLY, reason
         self._static.remove(layer)
         self._direct.pop(layer.node, None)
-        return False
 
     def _extend(self, node: ir.Node) -> None:
         self._plan.int8_nodes.add(str(node.name))
@@ -97,6 +134,7 @@ class Placement:
             return
         weakest = float(distribution.power[extent > 0].min())
         if decibels(weakest / rounding_noise(full_range(distribution))) < _EVEN_CHANNELS_DB:
+            extent = np.maximum(extent, np.abs(self._needed.get(value, 0)).max())
             scale = np.where(extent > 0, extent / extent.max(), 1)
             channel_map = ChannelMap.near(np.maximum(scale, 2.0**-20))
             self._plan.maps[name] = self._plan.layers[layer.name].output_map = channel_map
@@ -110,7 +148,7 @@ class Placement:
         readers = [x for x in self._static if x.input is layer.input and x.node not in self._direct]
         shared = self._plan.layers[readers[0].name].input
         held = distribution.held_by(self._plan.layers[layer.name].input_map)
-        return shared or self._quantizer(self._range(held, readers))
+        return shared or self._quantizer(self._range(held, readers), layer.input, held)
 
     def _quantize(self, value: ir.Value, *, is_result: bool = False) -> Quantizer:
         name = str(value.name)
@@ -123,7 +161,9 @@ class Placement:
                 low, high = np.clip(full_range(held), *bounds).tolist()
             else:
                 low, high = self._range(held, self._readers(value), bounds)
-            self._plan.tensors[name] = TensorPlan(self._quantizer((low, high)), is_result)
+            self._plan.tensors[name] = TensorPlan(
+                self._quantizer((low, high), value, held), is_result
+            )
         return self._plan.tensors[name].quantizer
 
     def _range(self, held: Distribution, readers: list[Layer], bounds: Range = UNBOUNDED) -> Range:
@@ -145,8 +185,9 @@ class Placement:
             weights = weights * np.square(held.channel_map.scale, dtype=np.float64)
         return weights if weights.any() else None
 
-    def _quantizer(self, chosen: Range) -> Quantizer:
+    def _quantizer(self, chosen: Range, value: ir.Value, held: Distribution) -> Quantizer:
         target = self._context.target
+        chosen = covering(chosen, self._needed.get(value), held)
         return quantizer_for(*chosen, target.activation_type, symmetric=target.symmetric)
 
     def _readers(self, value: ir.Value) -> list[Layer]:

@@ -39,6 +39,16 @@ def full_range(distribution: Distribution) -> Range:
     return min(float(low.min()), 0.0), max(float(high.max()), 0.0)
 
 
+def covering(chosen: Range, needed: Range | None, held: Distribution) -> Range:
+    """Widened to an interval of the original tensor, which `held` may have rescaled."""
+    if needed is None:
+        return chosen
+    ends = np.array(needed)[:, None]
+    if held.channel_map is not None:
+        ends = held.channel_map.hold(ends)
+    return min(chosen[0], float(ends.min())), max(chosen[1], float(ends.max()))
+
+
 def choose_range(
     distribution: Distribution,
     options: QuantizeOptions,

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qtool.calibration.sites import after_clamp
 from qtool.errors import QtoolError, suggestion
 from qtool.graph.layers import Layer
+from qtool.graph.lengths import length_deciders
 from qtool.graph.query import is_constant, is_op
 from qtool.quantization.context import Context
 from qtool.quantization.plan import LayerPlan, Plan, Treatment
@@ -22,14 +23,19 @@ _BOTH_COMPUTED = "both factors are computed at run time"
 
 
 def left_out(context: Context) -> dict[ir.Node, str]:
-    """The nodes that --exclude or --include keep in float, with the reason."""
+    """The nodes that stay float whatever a search or a saved plan asks, with the reason."""
     nodes, options = list(context.model.graph.all_nodes()), context.options
-    reasons = {}
+    # Nodes without weights follow the layers around them.
+    weighted = [n for n in nodes if n in context.layer_at or is_op(n, "Gather")]
+    deciders = length_deciders(context.model)
+    reasons = {
+        node: "it decides an output's length, which a small error could change"
+        for node in weighted
+        if node in deciders and not _is_named(node, options.include)
+    }
     if options.include:
         included = {n for pattern in options.include for n in _matches(pattern, nodes, "--include")}
-        # Nodes without weights follow the layers around them.
-        weighted = (n for n in nodes if n in context.layer_at or is_op(n, "Gather"))
-        reasons = {node: "not named by --include" for node in weighted if node not in included}
+        reasons |= {node: "not named by --include" for node in weighted if node not in included}
     for pattern in options.exclude:
         reasons |= dict.fromkeys(_matches(pattern, nodes, "--exclude"), f"--exclude {pattern}")
     return reasons
@@ -56,6 +62,11 @@ def select_layers(
 
 def can_be_dynamic(context: Context, layer: Layer) -> bool:
     return context.target.integer_operators and not layer.is_conv
+
+
+def _is_named(node: ir.Node, patterns: Iterable[str]) -> bool:
+    """By its own name, and not just by its operator type."""
+    return any(node.name == x or fnmatchcase(str(node.name), x) for x in patterns)
 
 
 def _matches(pattern: str, nodes: list[ir.Node], flag: str) -> list[ir.Node]:
