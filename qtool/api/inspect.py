@@ -6,17 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from qtool.api.quantize import preview
 from qtool.data.conform import is_attention_mask
 from qtool.engine.source import inlined_copy
-from qtool.engine.survey import integer_layers
 from qtool.errors import QtoolError
+from qtool.evaluation.portability import Finding, portability, saturating_channels
 from qtool.graph import ort_fusion
 from qtool.graph.load import ModelFile, load_model, tensors_of
 from qtool.graph.macs import SECOND_FACTOR
-from qtool.quantization import pairs
 from qtool.signature import TensorSpec
 
 _LAYER_OPS = {*SECOND_FACTOR, *ort_fusion.INTEGER_KERNELS, "MatMulNBits"}
@@ -72,12 +69,16 @@ class Inspection:
     """For a float model."""
     layers: list[QuantizedLayer]
     """For a quantized one."""
+    portability: list[Finding]
+    """Where a quantized one gives the right results."""
 
 
 def inspect(path: Path, op_libraries: Sequence[Path] = ()) -> Inspection:
     file = load_model(path)
     needs_feeds = _lacks_batch_axis(file.inputs)
     operators = Counter(node.op_type for node in inlined_copy(file.model).graph.all_nodes())
+    layers = _layers(file, op_libraries) if file.is_quantized else []
+    saturating = [layer.name for layer in layers if layer.saturating_channels]
     return Inspection(
         path=str(path),
         size_bytes=file.size_bytes,
@@ -89,7 +90,8 @@ def inspect(path: Path, op_libraries: Sequence[Path] = ()) -> Inspection:
         needs_feeds=needs_feeds,
         operators=dict(operators.most_common()),
         planned=[] if file.is_quantized else _planned(file),
-        layers=_layers(file, op_libraries) if file.is_quantized else [],
+        layers=layers,
+        portability=portability(file, saturating) if file.is_quantized else [],
     )
 
 
@@ -147,12 +149,7 @@ def _layers(file: ModelFile, op_libraries: Sequence[Path]) -> list[QuantizedLaye
     except QtoolError as error:
         logging.getLogger("qtool").warning("%s", error)
         kernels, unknown = {}, "ONNX Runtime cannot load the model"
-    saturating: dict[str, tuple[int, int]] = {}
-    for layer in integer_layers(model):
-        risky = np.zeros(0, bool)
-        if layer.filters is not None and layer.filters.dtype == np.int8:
-            risky = pairs.largest_pair_sums(layer.filters) > pairs.PAIR_LIMIT
-        saturating[layer.name] = int(risky.sum()), risky.size
+    saturating = saturating_channels(model)
     layers = []
     for mark, (name, node) in marked.items():
         if node.op_type not in _LAYER_OPS:

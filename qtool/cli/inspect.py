@@ -89,7 +89,6 @@ def _print_layers(found: "Inspection", all_layers: bool) -> None:
     from qtool.report.wording import plural
 
     layers = found.layers
-    risky = [layer for layer in layers if layer.saturating_channels]
     _paragraph(
         f"Of {plural(len(layers), 'layer')}, ONNX Runtime runs "
         f"{sum(layer.int8_in_onnxruntime for layer in layers)} in integers, and qtool runs "
@@ -110,16 +109,5 @@ def _print_layers(found: "Inspection", all_layers: bool) -> None:
     else:
         fallen = [(layer.name, layer.reason) for layer in layers if layer.reason]
         _print_reasons("Float in ONNX Runtime because", fallen)
-    if not risky:
-        _paragraph("No layer can saturate on x86 without VNNI.", "bold green")
-        return
-    _paragraph(
-        f"{plural(len(risky), 'layer')} can saturate on x86 without VNNI: "
-        f"{some_of([layer.name for layer in risky])}",
-        "bold yellow",
-    )
-    console.out.print(
-        "There, ONNX Runtime and OpenVINO can give wrong results with no error; qtool's engine "
-        "is exact. To be safe everywhere, quantize the float model with `qtool quantize "
-        "--target cpu`."
-    )
+    for finding in found.portability:
+        _paragraph(finding.text, "green" if finding.is_safe else "bold yellow")

@@ -22,7 +22,7 @@ def inspect(*arguments):
 
 def quantized(tmp_path, body, filters=None):
     model = parse(
-        f"""(float[n,8,1,1] x) => (float[] y) {{
+        f"""(float[n,{8 if filters is None else filters.shape[1]},1,1] x) => (float[] y) {{
             q = QuantizeLinear (x, s, z)  d = DequantizeLinear (q, s, z)  {body} }}""",
         s=0.03,
         z=np.uint8(121),
@@ -89,3 +89,28 @@ def test_inputs_without_a_shared_batch_axis_are_sent_to_feeds(tmp_path, size, ne
     onnx.save(parse(text, w=floats(8, 4)), tmp_path / "model.onnx")
     shown = inspect(tmp_path / "model.onnx")
     assert ("--feeds" in shown) == needs_feeds != ("samples on axis 0" in shown)
+
+
+QLINEAR_CONV = "e = QLinearConv (q, s, z, filters, {}, s, z)  y = DequantizeLinear (e, s, z)"
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs", "topic", "words"),
+    [
+        (f"{CONV}  y = Neg (c)", 8, None, ""),
+        (QLINEAR_CONV.format("s, zi"), 8, None, ""),
+        (QLINEAR_CONV.format("ws, wz"), 4, "openvino", "wrong results with no error"),
+        (QLINEAR_CONV.format("ws, wz"), 8, "openvino", "cannot load"),
+        ("f = Flatten (q)  e = QLinearMatMul (f, s, z, w, ws, wz, s, z) "
+         "y = DequantizeLinear (e, s, z)", 8, "openvino", "cannot load"),
+        ("e, t, o = DynamicQuantizeLinear (x)  y = DequantizeLinear (e, t, o)",
+         8, "batch", "depends on its batch"),
+    ],
+)  # fmt: skip
+def test_it_says_where_a_file_is_right(tmp_path, body, inputs, topic, words):
+    path = quantized(tmp_path, body, np.ones((4, inputs, 1, 1), np.int8))
+    findings = json.loads(inspect(path, "--json"))["portability"]
+    unsafe = {found["topic"]: found["text"] for found in findings if not found["is_safe"]}
+    assert unsafe.keys() - {"saturation"} == {topic} - {None}
+    assert words in unsafe.get(topic, "")
+    assert words in " ".join(inspect(path).split())
