@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -13,13 +13,14 @@ from qtool import progress
 from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError
 from qtool.evaluation.comparison import Comparison
-from qtool.evaluation.gates import judge_accuracy
+from qtool.evaluation.gates import COLLAPSE, judge_accuracy, worse_runtime
 from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.evaluation.results import MAX_SQNR_DB, GateResult, LayerCost, Measurements
-from qtool.evaluation.runners import is_dynamic, open_engine
+from qtool.evaluation.runners import is_dynamic, open_engine, runners_to_judge
 from qtool.evaluation.samples import draw
 from qtool.graph.load import ModelFile
+from qtool.notices import warn
 from qtool.quantization.budget import Movable, Moves, Search
 from qtool.quantization.context import Context
 from qtool.quantization.emit import emit
@@ -51,8 +52,11 @@ class Attempt:
     quantization: Quantization
     measured: Measurements
 
+    def verdict(self, gates: Gates) -> list[GateResult]:
+        return judge_accuracy(gates, self.measured, self.measured.data.samples)
+
     def meets(self, gates: Gates) -> bool:
-        return all(gate.passed for gate in judge_accuracy(gates, self.measured))
+        return all(gate.passed for gate in self.verdict(gates))
 
 
 @dataclass(frozen=True)
@@ -80,20 +84,6 @@ class _Trial:
 
 def is_budget(gates: Gates) -> bool:
     return bool(gates.drops) or gates.min_sqnr is not None
-
-
-@contextmanager
-def warnings_withheld() -> Iterator[None]:
-    """For a model that a search may yet replace. Its measurements keep the warnings."""
-
-    def is_minor(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.WARNING
-
-    _log.addFilter(is_minor)
-    try:
-        yield
-    finally:
-        _log.removeFilter(is_minor)
 
 
 def summarise(gates: Gates, default: Attempt, final: Attempt, samples_searched: int) -> Budget:
@@ -155,7 +145,7 @@ class BudgetSearch:
         with progress.task("Searching for layers to move"):
             moves = Search(self._movable(layers, costs), holds, least).run()
         if not trials:
-            _log.warning("No layer can be moved while the model stays usefully quantized.")
+            warn("No layer can be moved while the model stays usefully quantized.")
             return None
         moves = moves or dict(max(trials, key=lambda key: trials[key][0].merit))
         return Found(self._overrides(layers, moves), len(comparison.dataset), unseen)
@@ -166,7 +156,9 @@ class BudgetSearch:
 
     @property
     def _plain_gates(self) -> Gates:
-        return replace(self.gates, confidence=None, baseline=None, baseline_tolerance=None)
+        return replace(
+            self.gates, confidence=None, baseline=None, baseline_tolerance=None, min_metric=None
+        )
 
     def _parts(
         self, default: Attempt, judged_on: Dataset, spare: Dataset | None
@@ -178,7 +170,7 @@ class BudgetSearch:
             with suppress(QtoolError):  # it may lack the labels that a gate needs
                 comparison = self._comparison(spare.subset(draw(spare, most, self.seed)))
                 first = self._try(comparison, default.file)
-                verdict = judge_accuracy(self.gates, default.measured)
+                verdict = default.verdict(self.gates)
                 pairs = list(zip(first.gates, verdict, strict=True))
                 is_usable = not first.passed and all(a.name == b.name for a, b in pairs)
                 flatters = any(a.margin > b.margin + _safety(a) for a, b in pairs if not b.passed)
@@ -186,10 +178,9 @@ class BudgetSearch:
                     return comparison, first, judged_on
         if not can_split:
             need = "--baseline needs all of them" if self.gates.baseline else "they are too few"
-            _log.warning(
-                "Nothing was searched: no samples but the verdict's show the loss, and %s. "
-                "Give more samples, with labels, as --data beside --eval-data.",
-                need,
+            warn(
+                f"Nothing was searched: no samples but the verdict's show the loss, and {need}. "
+                "Give more samples, with labels, as --data beside --eval-data."
             )
             return None
         searched = draw(judged_on, min(most, len(judged_on) // 2), self.seed)
@@ -199,7 +190,7 @@ class BudgetSearch:
 
     def _leads(self, default: Attempt, first: _Trial, dilution: float) -> list[float]:
         """How much better the default did on the search's samples than on the others, in dB."""
-        pairs = zip(first.gates, judge_accuracy(self.gates, default.measured), strict=True)
+        pairs = zip(first.gates, default.verdict(self.gates), strict=True)
         return [max(a.value - b.value, 0) * dilution if a.unit == "dB" else 0 for a, b in pairs]
 
     def _costs(self, default: Attempt, dataset: Dataset) -> list[LayerCost]:
@@ -212,9 +203,12 @@ class BudgetSearch:
         return Comparison(self.file, dataset, self.options, gates, keep_float_outputs=True)
 
     def _try(self, comparison: Comparison, staged: ModelFile) -> _Trial:
-        scores = comparison.score(open_engine(staged, self.options).run, dynamic=is_dynamic(staged))
-        sqnrs = (o.sqnr_db for o in scores.outputs.values() if o.sqnr_db is not None)
-        return _Trial(judge_accuracy(self._plain_gates, scores), min(sqnrs, default=MAX_SQNR_DB))
+        gates, samples = self._plain_gates, len(comparison.dataset)
+        runners = runners_to_judge(staged, open_engine(staged, self.options), self.options)
+        by_runtime = comparison.tally(runners, dynamic=is_dynamic(staged)).scores(gates.level)
+        scores = by_runtime[worse_runtime(gates, by_runtime, samples)]
+        sqnr = MAX_SQNR_DB if scores.lowest_sqnr_db is None else scores.lowest_sqnr_db
+        return _Trial(judge_accuracy(gates, scores, samples), sqnr)
 
     def _overrides(self, layers: Sequence[PlannedLayer], moves: Moves) -> Overrides:
         """Holds every other layer where it is, since a move could change its neighbours' choice."""
@@ -260,7 +254,7 @@ def _activation_share(cost: LayerCost) -> float:
 
 def _target(gates: Gates) -> str:
     limits = [
-        f"--max-drop {f'{x.metric}=' if x.metric else ''}{x.amount:g}{'%' * x.relative}"
+        f"--max-drop {f'{x.metric}=' if x.metric else ''}{x.amount:g}{'%' * x.in_percent}"
         for x in gates.drops
     ]
     return " ".join(limits + ([] if gates.min_sqnr is None else [f"--min-sqnr {gates.min_sqnr:g}"]))
@@ -276,5 +270,6 @@ def _count(moves: Moves) -> str:
 
 
 def _findings(trial: _Trial, holds: bool) -> str:
-    values = ", ".join(f"{gate.subject} {quantity(gate.value, gate.unit)}" for gate in trial.gates)
+    shown = [gate for gate in trial.gates if gate.name != COLLAPSE or not gate.passed]
+    values = ", ".join(f"{gate.subject} {quantity(gate.value, gate.unit)}" for gate in shown)
     return f"{values} ({'holds' if holds else 'too close' if trial.passed else 'fails'})"

@@ -1,12 +1,15 @@
 """`qtool.evaluate`: what quantization cost, and whether that is acceptable."""
 
 import os
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
+from qtool import notices
 from qtool.api.data import open_data_for
 from qtool.api.inputs import named_files
 from qtool.api.keywords import gather
@@ -48,6 +51,7 @@ def evaluate(
     return evaluate_with(float_model, quantized_model, data, paths, *groups)
 
 
+@notices.gathering()
 def evaluate_with(
     float_model: StrPath,
     quantized_model: StrPath,
@@ -58,9 +62,12 @@ def evaluate_with(
     gates: Gates,
     layer_options: LayerOptions,
 ) -> Report:
+    started = time.monotonic()
     reference, quantized = load_model(float_model), load_model(quantized_model)
     check_pair(reference, quantized)
     quantization = _recorded_in(quantized)
+    if options.eval_samples is not None:
+        data_options = replace(data_options, samples=options.eval_samples)
     dataset = open_data_for(reference, data, data_options, options)
     named = named_files(data_options, options, gates)
     check_report_paths(reports, [*reference.files, *quantized.files, *dataset.files, *named])
@@ -73,19 +80,20 @@ def evaluate_with(
             ranking = LayerAnalysis(normalise(reference), quantized, options).run(
                 dataset, layer_options.layer_samples, data_options.seed, sums
             )
-        tally = passes.tally(cluster, comparison, quantized)
+        tallies = passes.tally(cluster, comparison, quantized)
     source = os.fspath(data) if isinstance(data, str | os.PathLike) else None
     measured = compare(
         comparison,
         quantized,
         measured_on=_role_of(dataset, quantized),
         source=source,
-        tally=tally,
+        tallies=tallies,
     )
     report = build_report(
         "eval",
         measured,
         gates,
+        started=started,
         options=(data_options, options, layer_options),
         quantization=quantization,
         ranking=ranking,

@@ -1,16 +1,16 @@
 """`qtool.quantize`: from a float model to a checked int8 one, with its reports."""
 
 import gc
-import logging
 import os
-import shlex
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qtool.api.budget import Attempt, BudgetSearch, Found, is_budget, summarise, warnings_withheld
+from qtool import notices
+from qtool.api.budget import Attempt, BudgetSearch, Found, is_budget, summarise
 from qtool.api.describe import describe
 from qtool.api.keywords import gather
 from qtool.api.outputs import Outputs
@@ -26,7 +26,6 @@ from qtool.evaluation.compare import compare, unmeasured
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.options import EvalOptions, Gates
-from qtool.evaluation.results import Measurements
 from qtool.evaluation.samples import spread
 from qtool.files import StrPath
 from qtool.graph import normalise
@@ -48,8 +47,6 @@ if TYPE_CHECKING:
 QUICK_CHECK_SAMPLES = 16
 HIGH_EFFORT_SAMPLES = 512
 LOCAL_SQNR_MAX_BYTES = 1 << 30
-
-_log = logging.getLogger("qtool")
 
 
 def quantize(
@@ -89,7 +86,7 @@ def quantize(
 
 
 def quantize_with(request: Request) -> Report:
-    with passes.open_cluster(request.eval_options) as cluster:
+    with notices.gathering(), passes.open_cluster(request.eval_options) as cluster:
         return _quantize(request, _Job(request, cluster))
 
 
@@ -99,12 +96,9 @@ def _quantize(request: Request, job: "_Job") -> Report:
     with job.built(job.saved.overrides if job.saved else {}) as (plan, staged):
         if not may_search:
             return job.publish(plan, job.measure(plan, staged))
-        with warnings_withheld():
-            default = job.measure(plan, staged)
+        default = job.measure(plan, staged)
         found = None if default.meets(gates) else job.search(default)
         if found is None:
-            for warning in default.measured.warnings:
-                _log.warning("%s", warning)
             return job.publish(plan, default, summarise(gates, default, default, 0))
     with job.built(found.overrides) as (plan, staged):
         final = job.measure(plan, staged, found.unseen)
@@ -115,7 +109,7 @@ class _Job:
     """Checks all that it can, then calibrates. Any number of models can be built from that."""
 
     def __init__(self, request: Request, cluster: "Cluster | None") -> None:
-        self._cluster = cluster
+        self._cluster, self._started = cluster, time.monotonic()
         replayed, kept = request.plan_options.plan, request.plan_options.save_plan
         self.saved = None if replayed is None else read_plan(Path(replayed))
         if self.saved:
@@ -127,6 +121,8 @@ class _Job:
         check_options(self.context)
         self.data, self.held_out = open_data(request, self.file)
         self._judged_on = self.held_out or self.data
+        if self.data and not self.held_out and (count := request.eval_options.eval_samples):
+            self._judged_on = spread(self.data, count)
         self._plan_path = None if kept is None else Path(kept)
         inputs = input_files(request, self.file, self.data, self.held_out)
         self.outputs = Outputs(request.output, request.reports, inputs, self._plan_path)
@@ -162,7 +158,8 @@ class _Job:
             measured = unmeasured(self.file, staged, request.eval_options, planned)
         else:
             cluster = self._cluster
-            if self.held_out is None and not request.gates.needing_data:
+            is_sized = request.eval_options.eval_samples is not None
+            if self.held_out is None and not (request.gates.needing_data or is_sized):
                 dataset, cluster = spread(dataset, QUICK_CHECK_SAMPLES), None
             source = request.eval_data if self.held_out else request.data
             comparison = Comparison(self.file, dataset, request.eval_options, request.gates)
@@ -172,7 +169,7 @@ class _Job:
                 measured_on="held_out" if self._is_unseen else "calibration",
                 source=os.fspath(source) if isinstance(source, str | os.PathLike) else None,
                 planned=planned,
-                tally=passes.tally(cluster, comparison, staged),
+                tallies=passes.tally(cluster, comparison, staged),
             )
         return Attempt(staged, quantization, measured)
 
@@ -189,15 +186,21 @@ class _Job:
             "quantize",
             attempt.measured,
             request.gates,
-            options=(request.data_options, request.eval_options, request.plan_options),
+            started=self._started,
+            paths=_paths(request),
+            options=(
+                request.options,
+                request.data_options,
+                request.eval_options,
+                request.plan_options,
+            ),
             quantization=attempt.quantization.model_copy(update={"budget": budget}),
-            next_steps=_next_steps(request, attempt.measured),
         )
         report = self.outputs.publish(
             attempt.file, report, lambda path: write_plan(path, request.options, plan)
         )
         if self._plan_path is not None and not report.passed:
-            _log.warning("%s was not written, since a gate failed.", self._plan_path)
+            notices.warn(f"{self._plan_path} was not written, since a gate failed.")
         return report
 
     def _plan(self, overrides: Overrides) -> Plan:
@@ -220,7 +223,7 @@ class _Job:
             analysis = LayerAnalysis(self.context.model, staged, self.request.eval_options)
             return analysis.local_sqnrs(dataset)
         except QtoolError as error:  # a chart is not worth losing the model for
-            _log.warning("The report has no SQNR by layer. %s", error)
+            notices.warn(f"The report has no SQNR by layer. {error}")
             return {}
 
 
@@ -231,14 +234,10 @@ def preview(file: ModelFile) -> Plan:
     )
 
 
-def _next_steps(request: Request, measured: Measurements) -> list[str]:
-    model, output = (shlex.quote(os.fspath(path)) for path in (request.model, request.output))
-    steps = []
-    if request.data is None and request.calibration is None:
-        steps.append(
-            f"Calibrate, for an int8 model that is faster and more accurate: "
-            f"`qtool quantize {model} --data SAMPLES -o {output}`"
-        )
-    if measured.data.measured_on != "held_out":
-        steps.append(f"Measure it on held-out data: `qtool eval {model} {output} --data SAMPLES`")
-    return steps
+def _paths(request: Request) -> dict[str, str]:
+    """What a command line needs to repeat the run. Nothing, if some data was given in memory."""
+    names = ("data", "calibration", "eval_data", "output")
+    given = {name: value for name in names if (value := getattr(request, name)) is not None}
+    if not all(isinstance(value, str | os.PathLike) for value in given.values()):
+        return {}
+    return {name: os.fspath(value) for name, value in given.items()}

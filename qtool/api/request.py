@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qtool.api.data import open_data_for
@@ -40,11 +40,16 @@ class Request:
 
 def open_data(request: Request, file: ModelFile) -> tuple[Dataset | None, Dataset | None]:
     def opened(
-        source: DataSource | None, with_labels: bool, like: Dataset | None = None
+        source: DataSource | None,
+        with_labels: bool,
+        held_out: bool = False,
+        like: Dataset | None = None,
     ) -> Dataset | None:
         if source is None:
             return None
         options, running = request.data_options, request.eval_options
+        if held_out:  # --samples counts the calibration's
+            options = replace(options, samples=running.eval_samples)
         return open_data_for(file, source, options, running, with_labels=with_labels, like=like)
 
     if request.data is None:
@@ -56,13 +61,13 @@ def open_data(request: Request, file: ModelFile) -> tuple[Dataset | None, Datase
             raise QtoolError("--activations static needs ranges. Add --data or --calibration.")
     gates, data = request.gates, None
     if request.eval_data is None:
-        is_scored = gates.drops or gates.baseline or request.eval_options.metrics
+        is_scored = gates.drops or gates.floors or gates.baseline or request.eval_options.metrics
         return opened(request.data, bool(is_scored)), None
     if gates.drops:
         with suppress(QtoolError):  # a budget search can use labels here, but needs none
             data = opened(request.data, True)
     data = data or opened(request.data, False)
-    return data, opened(request.eval_data, True, like=data)
+    return data, opened(request.eval_data, True, held_out=True, like=data)
 
 
 def input_files(request: Request, file: ModelFile, *datasets: Dataset | None) -> list[Path]:

@@ -56,7 +56,7 @@ def command(
     """Compare a quantized model with its float original.
 
     Measures the task's metrics, how close each output stays, size, latency and the share of the
-    work done in int8. Exits with 1 if a gate fails.
+    work done in int8. Exits with 1 if a gate fails or the model has collapsed.
     """
     from qtool.api.evaluate import evaluate_with
 

@@ -24,6 +24,12 @@ eval_options = shared.grouped(
         "embedding_cosine, neighbour_recall, map, map50, detection_agreement or module:function. "
         "Repeatable. Default: from the outputs and the labels.",
     ),
+    click.option(
+        "--eval-samples",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="Measure on a seeded subset of N samples. Default: all of them.",
+    ),
     click.option("--metric-output", metavar="NAME", help="The output that the metrics read."),
     click.option(
         "--pooling",
@@ -50,7 +56,8 @@ eval_options = shared.grouped(
         type=click.Choice(ENGINES),
         default=EvalOptions.engine,
         show_default=True,
-        help="The runtime in which the quantized model is measured.",
+        help="Where the quantized model runs. With qtool it also runs in ONNX Runtime, and the "
+        "worse result is judged.",
     ),
     shared.backend_option,
     shared.device_option,
@@ -69,6 +76,13 @@ gate_options = shared.grouped(
         metavar="[METRIC=]N[%]",
         help="Gate: the metric may worsen by N points (its own units, if it is no percentage), "
         "or by N% of its float value. Repeatable.",
+    ),
+    click.option(
+        "--min-metric",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Gate: the quantized model's metric is at least VALUE, as in top1=90%, or at most "
+        "VALUE for an error or perplexity. Repeatable.",
     ),
     click.option(
         "--min-sqnr", type=float, metavar="DB", help="Gate: the least SQNR of any float output."
@@ -112,6 +126,11 @@ gate_options = shared.grouped(
         type=float,
         metavar="LEVEL",
         help="Fail a gate only if its whole interval at this level, such as 0.95, is past it.",
+    ),
+    click.option(
+        "--allow-collapse",
+        is_flag=True,
+        help="Accept a model that has lost most of its use, which otherwise always fails.",
     ),
 )
 

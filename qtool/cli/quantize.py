@@ -124,8 +124,8 @@ def command(
 ) -> None:
     """Turn a float model into an int8 one.
 
-    Writes OUT.onnx, OUT.report.json and OUT.report.html. If a gate fails, the model goes to
-    OUT.rejected.onnx instead and the exit status is 1.
+    Writes OUT.onnx, OUT.report.json and OUT.report.html. If a gate fails or the model has
+    collapsed, it goes to OUT.rejected.onnx instead and the exit status is 1.
     """
     from qtool.api.quantize import quantize_with
     from qtool.api.request import Request

@@ -19,8 +19,8 @@ from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.layers.sums import LayerSums
 from qtool.evaluation.options import EvalOptions, Gates
-from qtool.evaluation.runners import is_dynamic, open_engine
-from qtool.evaluation.tally import Tally
+from qtool.evaluation.runners import is_dynamic, open_engine, runners_to_judge
+from qtool.evaluation.tally import Tallies
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.normalise import normalise
 
@@ -63,13 +63,14 @@ def collect(
     return total
 
 
-def tally(cluster: "Cluster | None", comparison: Comparison, quantized: ModelFile) -> Tally | None:
+def tally(
+    cluster: "Cluster | None", comparison: Comparison, quantized: ModelFile
+) -> Tallies | None:
     """For `compare`, which makes its own when there is no cluster."""
     if cluster is None:
         return None
     # Gates are judged here. Workers only need to know which metrics they name.
-    limits = (*comparison.gates.drops, *comparison.gates.tolerances)
-    gates = Gates(max_drop={limit.metric: 0 for limit in limits if limit.metric})
+    gates = Gates(max_drop=dict.fromkeys(comparison.gates.metric_names, 0))
     start = partial(_start_evaluation, comparison.dataset, comparison.options, gates)
     models = [comparison.model, quantized]
     return _merged(cluster.spread("Evaluating", start, models, comparison.dataset))
@@ -116,18 +117,19 @@ def _start_calibration(
 
 def _start_evaluation(
     dataset: Dataset, options: EvalOptions, gates: Gates, paths: Sequence[Path], threads: int
-) -> Callable[[range], Tally]:
+) -> Callable[[range], Tallies]:
     (reference, quantized), options = map(load_model, paths), replace(options, threads=threads)
     comparison = Comparison(reference, dataset, options, gates)
     engine, dynamic = open_engine(quantized, options), is_dynamic(quantized)
+    runners = runners_to_judge(quantized, engine, options)
 
     def macs_so_far() -> Counter[str]:
         work = engine.coverage() if engine.coverage else None
         return Counter(int8=work.int8_macs or 0, total=work.total_macs or 0) if work else Counter()
 
-    def evaluate(share: range) -> Tally:
+    def evaluate(share: range) -> Tallies:
         before = macs_so_far()
-        result = comparison.tally(engine.run, dynamic=dynamic, shard=share)
+        result = comparison.tally(runners, dynamic=dynamic, shard=share)
         result.macs = macs_so_far() - before
         return result
 

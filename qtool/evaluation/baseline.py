@@ -1,12 +1,16 @@
 """An earlier JSON report, to compare a new run with."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from qtool.errors import QtoolError
-from qtool.evaluation.results import SCHEMA_VERSION, Measurements
+from qtool.evaluation.results import SCHEMA_VERSION, Baseline, Measurements, Scores
 from qtool.files import StrPath
+
+_FLOAT_ROUNDING = 1e-4  # of a metric's value
 
 
 class _Versioned(BaseModel):
@@ -38,7 +42,30 @@ def load_baseline(path: StrPath) -> Measurements:
         raise QtoolError(
             f"The baseline {path} measured no accuracy. Write one with `qtool eval --report`."
         )
+    if baseline.collapsed:
+        raise QtoolError(
+            f"The baseline {path} is the report of a collapsed model, so any model would pass it. "
+            "Write a baseline for a model that you accept."
+        )
     return baseline
+
+
+def summary_of(path: StrPath) -> Baseline:
+    earlier = load_baseline(path)
+    return Baseline(path=os.fspath(path), metrics=earlier.metrics, outputs=earlier.outputs)
+
+
+def float_regressions(baseline: Baseline, scores: Scores) -> Iterator[str]:
+    """A baseline compares what quantization costs, so its gates do not see these."""
+    for name in filter(scores.metrics.__contains__, baseline.metrics):
+        before, now = baseline.metrics[name].float, scores.metrics[name]
+        loss = before - now.float if now.higher_is_better else now.float - before
+        if loss > _FLOAT_ROUNDING * abs(before):
+            unit = "%" if now.fraction else ""
+            yield (
+                f"The float model itself got worse: {name} was {before * now.scale:.4g}{unit} in "
+                f"the baseline, and is {now.float * now.scale:.4g}{unit}. --min-metric gates that."
+            )
 
 
 def check_same_data(baseline: Measurements, path: StrPath, fingerprint: str, samples: int) -> None:

@@ -1,14 +1,15 @@
 """Measure a quantized file against its float original."""
 
-import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from qtool import progress
 from qtool.evaluation import sanity
 from qtool.evaluation.comparison import Comparison
-from qtool.evaluation.gates import undefined
+from qtool.evaluation.gates import judge_outputs, undefined, worse_runtime
 from qtool.evaluation.latency import race
-from qtool.evaluation.options import EvalOptions
+from qtool.evaluation.options import EvalOptions, Gates
+from qtool.evaluation.portability import portability
 from qtool.evaluation.results import (
     Coverage,
     DataInfo,
@@ -16,13 +17,23 @@ from qtool.evaluation.results import (
     Measurements,
     ModelInfo,
     Models,
+    RuntimeResult,
     Scores,
 )
-from qtool.evaluation.runners import check_pair, is_dynamic, open_engine, openvino_runner
-from qtool.evaluation.tally import Tally
+from qtool.evaluation.runners import (
+    check_pair,
+    is_dynamic,
+    open_engine,
+    openvino_runner,
+    runners_to_judge,
+)
+from qtool.evaluation.tally import Tallies, Tally
 from qtool.graph.load import ModelFile
+from qtool.graph.randomness import is_random
 
-_log = logging.getLogger("qtool")
+LARGE_GAP_DB = 3.0
+FLOAT_ROUNDING_DB = 80.0
+"""Above this, two runtimes differ by the order of their float sums."""
 
 
 def compare(
@@ -32,25 +43,30 @@ def compare(
     measured_on: MeasuredOn = "held_out",
     source: str | None = None,
     planned: Coverage | None = None,
-    tally: Tally | None = None,
+    tallies: Tallies | None = None,
 ) -> Measurements:
     """`source` names the data. `planned` is used only where another runtime runs the model.
 
-    `tally` is given when the samples were run elsewhere.
+    `tallies` are given when the samples were run elsewhere. Warnings are returned and not logged,
+    since a search may yet replace this model.
     """
     options, gates, dataset = comparison.options, comparison.gates, comparison.dataset
     check_pair(comparison.model, quantized)
     calibrated = sanity.calibrated_ranges(quantized)
     engine = open_engine(quantized, options)
     dynamic = is_dynamic(quantized)
-    if tally is None:
+    if tallies is None:
         with progress.task("Evaluating", len(dataset)) as advance:
-            tally = comparison.tally(engine.run, dynamic=dynamic, advance=advance)
-    scores = tally.scores(gates.level)
+            runners = runners_to_judge(quantized, engine, options)
+            tallies = comparison.tally(runners, dynamic=dynamic, advance=advance)
+            del runners
+    by_runtime = tallies.scores(gates.level)
+    judged_in = worse_runtime(gates, by_runtime, len(dataset))
+    scores, tally = by_runtime[judged_in], tallies.by_runtime[judged_in]
 
     feeds = next(dataset.subset([0]).batches(1)).feeds
-    if total := tally.macs["total"]:
-        int8 = tally.macs["int8"]
+    if total := tallies.macs["total"]:
+        int8 = tallies.macs["int8"]
         planned = Coverage(int8_mac_fraction=int8 / total, int8_macs=int8, total_macs=total)
     elif engine.coverage or not planned:
         counter = engine
@@ -65,21 +81,19 @@ def compare(
     gated = gates.min_speedup is not None
     latency = race(run_float, engine.run, feeds, runtime, gates.level, gated=gated)
 
-    signs = sanity.collapse_signs(scores)
+    off_range = sanity.range_warnings(tally.inputs, calibrated, tally.samples)
     warnings = [
-        *(
-            [f"The quantized model has COLLAPSED: {'; '.join(signs)}. Do not ship it."]
-            if signs
-            else []
-        ),
-        *sanity.chance_warnings(scores, tally.samples),
-        *sanity.range_warnings(tally.inputs, calibrated, tally.samples),
-        *_gaps(comparison, tally, scores),
+        *filter(None, [sanity.guessing(scores, tally.samples)]),
+        *off_range.values(),
+        *_runtime_gap(by_runtime),
+        *_hazards(quantized),
+        *_omissions(comparison, tally, scores),
     ]
     if not quantized.is_quantized:
         warnings.append(f"{quantized.path.name} holds no quantized operator.")
-    for warning in warnings:
-        _log.warning("%s", warning)
+    inferred = [*dataset.inferred, *comparison.inferred]
+    if is_random(comparison.model):
+        inferred.append("The model draws random numbers, so both models were given the same ones.")
     return Measurements(
         **dict(scores),
         models=_models(comparison.model, quantized),
@@ -93,7 +107,11 @@ def compare(
         engine=engine.info,
         coverage=planned,
         latency=latency,
-        collapsed=bool(signs),
+        collapsed=bool(scores.collapse_signs),
+        runtimes={name: _summary(gates, x, tally.samples) for name, x in by_runtime.items()},
+        judged_in=judged_in,
+        unlike_calibration=list(off_range),
+        inferred=inferred,
         warnings=warnings,
     )
 
@@ -107,6 +125,7 @@ def unmeasured(
         data=DataInfo(measured_on="unmeasured"),
         engine=open_engine(quantized, options).info,
         coverage=planned,
+        warnings=_hazards(quantized),
     )
 
 
@@ -118,20 +137,43 @@ def _models(reference: ModelFile, quantized: ModelFile) -> Models:
     return Models(float=first, quantized=second)
 
 
-def _gaps(comparison: Comparison, tally: Tally, scores: Scores) -> list[str]:
+def _hazards(quantized: ModelFile) -> list[str]:
+    """Where the file goes wrong, which no run on this machine need show."""
+    return [finding.text for finding in portability(quantized) if not finding.is_safe]
+
+
+def _summary(gates: Gates, scores: Scores, samples: int) -> RuntimeResult:
+    metric = scores.metrics.get(scores.primary_metric or "")
+    return RuntimeResult(
+        sqnr_db=scores.lowest_sqnr_db,
+        primary_metric=metric.quantized if metric else None,
+        passed=all(gate.passed for gate in judge_outputs(gates, scores, samples)),
+    )
+
+
+def _runtime_gap(by_runtime: Mapping[str, Scores]) -> Iterator[str]:
+    if len(by_runtime) == 1:
+        return
+    ours, theirs = (by_runtime[name].lowest_sqnr_db or 0 for name in ("qtool", "onnxruntime"))
+    if abs(ours - theirs) > LARGE_GAP_DB and min(ours, theirs) < FLOAT_ROUNDING_DB:
+        yield (
+            f"The runtimes disagree: this file has {theirs:.1f} dB in ONNX Runtime on this "
+            f"machine, and {ours:.1f} dB on qtool's engine. The worse result is judged."
+        )
+
+
+def _omissions(comparison: Comparison, tally: Tally, scores: Scores) -> Iterator[str]:
     """What the user may expect to be measured, and was not."""
-    gaps = [undefined(name) for name in comparison.metric_names if name not in scores.metrics]
+    yield from (undefined(name) for name in comparison.metric_names if name not in scores.metrics)
+    yield from (warning for metric in tally.task.metrics for warning in metric.warnings())
     if comparison.labelled and not comparison.metric_names:
-        gaps.append(
+        yield (
             "The labels fit no output in a way that qtool knows, so there is no task metric. "
             "Name one with --metric."
         )
     for output in tally.outputs:
-        faults = {
-            "the float model gives NaN, which is left out": output.undefined_samples,
-            "only the quantized model gives NaN or infinity": output.not_finite_samples,
-            "the models give different shapes, which counts as lost": output.reshaped_samples,
-        }
-        where = f"of {tally.samples} samples of the output {output.layout.name!r}"
-        gaps += [f"In {count} {where}, {fault}." for fault, count in faults.items() if count]
-    return gaps
+        if output.reshaped_samples:
+            yield (
+                f"In {output.reshaped_samples} of {tally.samples} samples the models give the "
+                f"output {output.layout.name!r} different shapes. Its SQNR counts those as lost."
+            )

@@ -1,9 +1,12 @@
 """How close one output stays to float: SQNR, worst-channel SQNR, cosine and agreement."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
+from qtool.errors import QtoolError
+from qtool.evaluation.damage import LOST_DB, ChannelDamage, ListDamage, SampleDamage
 from qtool.evaluation.intervals import GroupedSums, interval, within
 from qtool.evaluation.layout import Layout
 from qtool.evaluation.results import MAX_SQNR_DB, Interval, OutputResult
@@ -27,13 +30,13 @@ def sqnr_db(signal: float, noise: float) -> float:
 class Fidelity:
     def __init__(self, layout: Layout, is_float: bool) -> None:
         self.layout = layout
-        self.undefined_samples = 0
-        """Where the float model itself gave NaN."""
         self._is_float = is_float
         self._sums = GroupedSums(7)
-        self._channels: GroupedSums | None = None
+        self._channels: tuple[GroupedSums, ChannelDamage] | None = None
         if is_float and layout.channels <= _MAX_CHANNELS:
-            self._channels = GroupedSums(2, layout.channels, max_groups=64)
+            sums = GroupedSums(2, layout.channels, max_groups=64)
+            self._channels = sums, ChannelDamage(layout.channels)
+        self._samples, self._lists = SampleDamage(), ListDamage()
         self.reshaped_samples = self.not_finite_samples = 0
 
     def add(self, sample: Sample) -> float | None:
@@ -44,8 +47,12 @@ class Fidelity:
             return None
         same_shape = reference.shape == quantized.shape
         self.reshaped_samples += not same_shape
+        if self.layout.is_list:
+            self._lists.add(reference, quantized)
         expected = self.layout.rows(reference, sample)
         actual = self.layout.rows(quantized, sample) if same_shape else np.zeros_like(expected)
+        if self._is_float and not same_shape:
+            self.not_finite_samples += bool(np.isnan(quantized).any())
         values = np.zeros(7)
         values[_COMPARED] = len(expected) if same_shape else max(len(expected), 1)
         if same_shape and expected.size:
@@ -53,26 +60,57 @@ class Fidelity:
             values[_AGREED] = np.sum(answers == self.layout.answers(actual))
             values[_NOT_ZERO] = np.count_nonzero(answers)
         if self._is_float and expected.size:
-            signal, noise, overlap = self._powers(expected, actual)
+            signal, noise, overlap = _powers(expected, actual)
+            if not math.isfinite(signal.sum() + noise.sum()):
+                expected, actual = self._finite_parts(expected, actual, sample)
+                signal, noise, overlap = _powers(expected, actual)
             values[_SIGNAL], values[_NOISE] = signal.sum(), noise.sum()
             values[_COSINE] = _cosine(values[_SIGNAL], values[_NOISE], overlap)
             values[_VECTORS] = 1
+            self._samples.add(expected, actual, values[_SIGNAL], values[_NOISE])
             if len(signal) != self.layout.channels:
                 self._channels = None  # an axis whose size varies holds no channels
             if self._channels:
-                self._channels.add(sample.position, (signal, noise))
+                self._channels[0].add(sample.position, (signal, noise))
+                self._channels[1].add(expected, actual, signal, noise)
         self._sums.add(sample.position, values)
         return sqnr_db(values[_SIGNAL], values[_NOISE]) if values[_VECTORS] else None
 
     def merge(self, other: "Fidelity") -> None:
         self._sums.merge(other._sums)
         if self._channels and other._channels:
-            self._channels.merge(other._channels)
+            self._channels[0].merge(other._channels[0])
+            self._channels[1].merge(other._channels[1])
         else:
             self._channels = None
         self.reshaped_samples += other.reshaped_samples
         self.not_finite_samples += other.not_finite_samples
-        self.undefined_samples += other.undefined_samples
+        self._samples.merge(other._samples)
+        self._lists.merge(other._lists)
+
+    def collapse_signs(self) -> Iterator[str]:
+        """Each reads on from the output's name. The plainest comes first."""
+        total = self._sums.total
+        if self.not_finite_samples:
+            broken, samples = self.not_finite_samples, self._sums.samples
+            yield f"is NaN or infinite in {broken:,} of {samples:,} samples"
+        if self.layout.is_list:
+            yield from self._lists.signs()
+            return
+        if total[_VECTORS] and (db := sqnr_db(total[_SIGNAL], total[_NOISE])) < LOST_DB:
+            yield f"has an SQNR of {db:.1f} dB"
+        yield from self._samples.signs()
+        if self._channels:
+            yield from self._channels[1].signs()
+
+    @property
+    def changed_answers(self) -> int:
+        total = self._sums.total
+        return int(total[_COMPARED] - total[_AGREED])
+
+    @property
+    def rows_per_sample(self) -> float:
+        return float(self._sums.total[_COMPARED] / max(self._sums.samples, 1))
 
     def result(self, level: float) -> OutputResult:
         total = self._sums.total
@@ -84,7 +122,8 @@ class Fidelity:
             one_sided and self._is_float and not self.layout.probabilities
         ):
             agreement = _agreement(total)
-            bounds = interval(agreement, self._sums.replicates(_agreement), level, total[_COMPARED])
+            replicates = self._sums.replicates(_agreement)
+            bounds = interval(agreement, replicates, level, decisions=total[_COMPARED])
             kind = "threshold" if self.layout.channels == 1 else "top1"
             found |= {
                 "agreement": agreement,
@@ -108,13 +147,14 @@ class Fidelity:
     def _worst_channel(self, level: float) -> tuple[tuple[float, Interval | None], int] | None:
         if self._channels is None or self.layout.channel_axis is None:
             return None
-        signal, noise = self._channels.total
+        sums = self._channels[0]
+        signal, noise = sums.total
         live = np.flatnonzero(signal)
         if not len(live):
             return None
         with np.errstate(over="ignore"):
             channel = int(live[np.argmax(noise[live] / signal[live])])
-        return self._sqnr(self._channels, (channel,), level), channel
+        return self._sqnr(sums, (channel,), level), channel
 
     def _sqnr(
         self, sums: GroupedSums, index: tuple[int, ...], level: float
@@ -126,25 +166,32 @@ class Fidelity:
             return sqnr_db(total[_SIGNAL, *index], total[_NOISE, *index])
 
         value = statistic(sums.total)
-        bounds = interval(value, sums.replicates(statistic), level)
+        bounds = interval(value, sums.replicates(statistic), level, better=1)
         return value, within(bounds, -MAX_SQNR_DB, MAX_SQNR_DB)
 
-    def _powers(self, expected: Array, actual: Array) -> tuple[Array, Array, float]:
-        with np.errstate(all="ignore"):
-            exact = expected.size < _BLOCK or expected.dtype == np.float64
-            found = _powers(expected, actual, np.float64 if exact else np.float32)
-            if math.isfinite(found[0].sum() + found[1].sum()):
-                return found
-            # Masked logits are -inf in both models. A NaN of the quantized model alone is a fault.
-            defined, sound = np.isfinite(expected), np.isfinite(actual)
-            self.undefined_samples += bool(np.isnan(expected).any())
-            self.not_finite_samples += bool((defined & ~sound).any())
-            expected, actual = np.where(defined, expected, 0), np.where(defined & sound, actual, 0)
-            return _powers(expected, actual, np.float64)
+    def _finite_parts(self, expected: Array, actual: Array, sample: Sample) -> tuple[Array, Array]:
+        """In float64, with zeros for the infinities that both models give, as for masked logits."""
+        defined, sound = np.isfinite(expected), np.isfinite(actual)
+        if np.isnan(expected).any() or not defined.any():
+            raise QtoolError(
+                f"The float model gives {'NaN' if np.isnan(expected).any() else 'only infinities'} "
+                f"in the output {self.layout.name!r} for sample {sample.name}, so there is nothing "
+                "to compare with. Check the model and the preprocessing, or remove that sample."
+            )
+        self.not_finite_samples += bool(np.isnan(actual).any() or (defined & ~sound).any())
+        # Squares of larger values would overflow.
+        limit = float(np.finfo(np.float32).max)
+        before, after = (
+            np.where(kept, rows, 0).astype(np.float64).clip(-limit, limit)
+            for rows, kept in ((expected, defined), (actual, defined & sound))
+        )
+        return before, after
 
 
-def _powers(expected: Array, actual: Array, dtype: type[np.floating]) -> tuple[Array, Array, float]:
+def _powers(expected: Array, actual: Array) -> tuple[Array, Array, float]:
     """Signal and error power of each channel, and the inner product of signal and error."""
+    is_exact = expected.size < _BLOCK or expected.dtype == np.float64
+    dtype: type[np.floating] = np.float64 if is_exact else np.float32
     signal, noise, overlap = np.zeros((3, expected.shape[1]))
     step = max(_BLOCK // expected.shape[1], 8)
     for start in range(0, len(expected), step):

@@ -1,7 +1,7 @@
 """From measurements and limits to a verdict."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,11 +10,15 @@ from qtool.errors import QtoolError, suggestion
 from qtool.evaluation.baseline import check_same_data, load_baseline
 from qtool.evaluation.metrics.names import canonical
 from qtool.evaluation.metrics.tasks import Task
-from qtool.evaluation.options import DropLimit, Gates
+from qtool.evaluation.options import Gates, MetricLimit
 from qtool.evaluation.results import GateResult, Interval, Measurements, MetricResult, Scores
 from qtool.evaluation.samples import Outputs
+from qtool.evaluation.sanity import guessing
 
 BASELINE_POINTS, BASELINE_PERCENT, BASELINE_DB = 0.5, 1.0, 3.0
+COLLAPSE = "collapse"
+
+_SAME_SQNR_DB = 1.0  # runtimes round differently, and a smaller gap is chance
 
 Unit = Literal["points", "%", "dB", "x", "bytes", ""]
 
@@ -43,6 +47,8 @@ def check_gates(gates: Gates, task: Task, outputs: Outputs, dataset: Dataset) ->
     """Raise for a gate that is sure to be uncomputable, before the data is run through."""
     for limit in gates.drops:
         _metric_name("--max-drop", limit.metric, task.metric_names)
+    for limit in gates.floors:
+        _metric_name("--min-metric", limit.metric, task.metric_names)
     no_floats = all(output.dtype.kind != "f" for output in outputs.values())
     if no_floats and (gates.min_sqnr is not None or gates.min_channel_sqnr is not None):
         raise _no_sqnr()
@@ -54,20 +60,43 @@ def check_gates(gates: Gates, task: Task, outputs: Outputs, dataset: Dataset) ->
         _tolerances(gates, baseline, task.metric_names)
 
 
-def judge_accuracy(gates: Gates, scores: Scores, samples: int = 0) -> list[GateResult]:
-    """The gates that read only the outputs: drop, SQNR and agreement."""
-    return [_decide(demand, gates, samples) for demand in _accuracy_demands(gates, scores)]
+def judge_accuracy(gates: Gates, scores: Scores, samples: int) -> list[GateResult]:
+    """The gates that a search for a budget tries to meet: drop, SQNR, agreement and collapse."""
+    demands = (*_accuracy_demands(gates, scores, samples), *_collapse_demands(gates, scores))
+    return [_decide(demand, gates, samples) for demand in demands]
+
+
+def judge_outputs(gates: Gates, scores: Scores, samples: int) -> list[GateResult]:
+    """Every gate that reads the outputs. The collapse gate comes last."""
+    demands = (
+        *_accuracy_demands(gates, scores, samples),
+        *_floor_demands(gates, scores),
+        *_baseline_demands(gates, scores, samples),
+        *_collapse_demands(gates, scores),
+    )
+    return [_decide(demand, gates, samples) for demand in demands]
 
 
 def judge(gates: Gates, measured: Measurements) -> list[GateResult]:
+    costs = [_decide(demand, gates, 0) for demand in _cost_demands(gates, measured)]
     if measured.data.measured_on == "unmeasured":
         check_gates_without_data(gates)
-    demands = (
-        *_accuracy_demands(gates, measured),
-        *_baseline_demands(gates, measured),
-        *_cost_demands(gates, measured),
-    )
-    return [_decide(demand, gates, measured.data.samples) for demand in demands]
+        return costs
+    results = [*judge_outputs(gates, measured, measured.data.samples), *costs]
+    return sorted(results, key=lambda gate: gate.name == COLLAPSE)
+
+
+def worse_runtime(gates: Gates, by_runtime: Mapping[str, Scores], samples: int) -> str:
+    """The first, unless another fails more gates or is clearly further from float."""
+    first = next(iter(by_runtime))
+
+    def badness(runtime: str) -> tuple[float, ...]:
+        scores = by_runtime[runtime]
+        failures = sum(not gate.passed for gate in judge_outputs(gates, scores, samples))
+        lead = _SAME_SQNR_DB if runtime == first else 0
+        return bool(scores.collapse_signs), failures, lead - (scores.lowest_sqnr_db or 0)
+
+    return max(by_runtime, key=badness)
 
 
 def _decide(demand: _Demand, gates: Gates, samples: int) -> GateResult:
@@ -98,9 +127,35 @@ def _decide(demand: _Demand, gates: Gates, samples: int) -> GateResult:
     )
 
 
-def _accuracy_demands(gates: Gates, scores: Scores) -> Iterator[_Demand]:
+def _collapse_demands(gates: Gates, scores: Scores) -> Iterator[_Demand]:
+    if not gates.allow_collapse:
+        signs = len(scores.collapse_signs)
+        yield _Demand(
+            COLLAPSE, "the count of signs of collapse", signs, "max", 0, "", sampled=False
+        )
+
+
+def _floor_demands(gates: Gates, scores: Scores) -> Iterator[_Demand]:
+    for limit in gates.floors:
+        name, metric = _metric("--min-metric", limit.metric, scores)
+        if limit.in_percent and not metric.fraction:
+            raise QtoolError(f"--min-metric: {name} is no percentage. Leave out the %.")
+        # No fraction is above 1, so 0.9, 90 and 90% can only mean the same.
+        is_scaled = limit.in_percent or abs(limit.amount) > 1
+        yield _Demand(
+            f"min-metric {name}",
+            name,
+            metric.quantized * metric.scale,
+            "min" if metric.higher_is_better else "max",
+            limit.amount if is_scaled else limit.amount * metric.scale,
+            "%" if metric.fraction else "",
+            sampled=False,
+        )
+
+
+def _accuracy_demands(gates: Gates, scores: Scores, samples: int) -> Iterator[_Demand]:
     for limit in gates.drops:
-        name, metric = _metric("--max-drop", limit.metric, scores)
+        name, metric = _telling_metric("--max-drop", limit.metric, scores, samples)
         subject = f"{name} {'drop' if metric.higher_is_better else 'rise'}"
         yield _drop(f"max-drop {name}", subject, metric, limit)
     if gates.min_sqnr is not None:
@@ -132,12 +187,10 @@ def _cost_demands(gates: Gates, measured: Measurements) -> Iterator[_Demand]:
         yield _Demand("min-speedup", "speed-up", value, "min", speedup, "x", bounds, sampled=False)
 
 
-def _baseline_demands(gates: Gates, measured: Measurements) -> Iterator[_Demand]:
+def _baseline_demands(gates: Gates, measured: Scores, samples: int) -> Iterator[_Demand]:
     if gates.baseline is None:
         return
     baseline = load_baseline(gates.baseline)
-    data = measured.data
-    check_same_data(baseline, gates.baseline, data.fingerprint or "", data.samples)
     for name, limit in _tolerances(gates, baseline, _metric_names(measured)).items():
         if name == "sqnr":
             before = _lowest_sqnr(baseline, channel=False)[0]
@@ -154,23 +207,23 @@ def _baseline_demands(gates: Gates, measured: Measurements) -> Iterator[_Demand]
                 "baseline agreement", subject, before - share, "max", limit.amount, "points", lost
             )
         else:
-            _, metric = _metric("--baseline", name, measured)
+            _, metric = _telling_metric("--baseline", name, measured, samples)
             subject = f"{name} {'drop' if metric.higher_is_better else 'rise'} beyond baseline"
             yield _drop(f"baseline {name}", subject, metric, limit, baseline.metrics[name])
 
 
-def _tolerances(gates: Gates, baseline: Scores, names: list[str]) -> dict[str, DropLimit]:
+def _tolerances(gates: Gates, baseline: Scores, names: list[str]) -> dict[str, MetricLimit]:
     """The baseline's primary metric, its SQNR (agreement, if it has none), and any named."""
     has_sqnr = any(output.sqnr_db is not None for output in baseline.outputs.values())
     closeness = "sqnr" if has_sqnr else "agreement"
     found = {}
     if primary := baseline.metrics.get(baseline.primary_metric or ""):
         amount = BASELINE_POINTS if primary.fraction else BASELINE_PERCENT
-        found[str(baseline.primary_metric)] = DropLimit(None, amount, not primary.fraction)
-    found[closeness] = DropLimit(None, BASELINE_DB if has_sqnr else BASELINE_POINTS)
+        found[str(baseline.primary_metric)] = MetricLimit(None, amount, not primary.fraction)
+    found[closeness] = MetricLimit(None, BASELINE_DB if has_sqnr else BASELINE_POINTS)
     for limit in gates.tolerances:
         name = limit.metric or next(iter(found))
-        if name == closeness and limit.relative:
+        if name == closeness and limit.in_percent:
             raise QtoolError(f"--baseline-tolerance for {name} is no percentage. Leave out the %.")
         found[_spelled(name, [*baseline.metrics, closeness], "The baseline has")] = limit
     for name in found.keys() - {closeness}:
@@ -182,22 +235,23 @@ def _drop(
     name: str,
     subject: str,
     metric: MetricResult,
-    limit: DropLimit,
+    limit: MetricLimit,
     baseline: MetricResult | None = None,
 ) -> _Demand:
     def scale(of: MetricResult) -> float:
-        if limit.relative and not of.float:
+        if limit.in_percent and not of.float:
             raise QtoolError(
                 f"The gate {name} is a percentage of the float model's value, which is 0. "
                 "Leave out the %."
             )
-        return 100 / abs(of.float) if limit.relative else of.scale
+        return 100 / abs(of.float) if limit.in_percent else of.scale
 
-    before = baseline.drop * scale(baseline) if baseline else 0.0
+    # A baseline that beat its float model was lucky, and no model is asked to repeat that.
+    before = max(baseline.drop, 0) * scale(baseline) if baseline else 0.0
     value, *ends = (
         x * scale(metric) - before for x in (metric.drop, *(metric.drop_interval or ()))
     )
-    unit: Unit = "%" if limit.relative else "points" if metric.fraction else ""
+    unit: Unit = "%" if limit.in_percent else "points" if metric.fraction else ""
     return _Demand(
         name, subject, value, "max", limit.amount, unit, (ends[0], ends[1]) if ends else None
     )
@@ -213,6 +267,18 @@ def _metric(option: str, asked: str | None, scores: Scores) -> tuple[str, Metric
     if name not in scores.metrics:
         raise QtoolError(f"{option} cannot be checked: {undefined(name)}")
     return name, scores.metrics[name]
+
+
+def _telling_metric(
+    option: str, asked: str | None, scores: Scores, samples: int
+) -> tuple[str, MetricResult]:
+    """A model that only guesses has nothing to lose, so a limit on its drop could never fail."""
+    name, metric = _metric(option, asked, scores)
+    if finding := guessing(scores, samples, name):
+        raise QtoolError(
+            f"{option} would mean nothing. {finding} Or gate on --min-agreement or --min-sqnr."
+        )
+    return name, metric
 
 
 def undefined(metric: str) -> str:

@@ -17,6 +17,8 @@ from qtool.signature import Array
 
 MIN_GROUPS, MAX_GROUPS = 16, 1024
 _VALUES_KEPT = 1 << 18
+_MOST_WILD = 3  # with more, the loss is significant anyway
+_WILD_SPREADS = 5
 
 
 class GroupedSums:
@@ -52,21 +54,47 @@ class GroupedSums:
 
 
 def interval(
-    estimate: float, replicates: Sequence[float], level: float, decisions: float | None = None
+    estimate: float,
+    replicates: Sequence[float],
+    level: float,
+    *,
+    decisions: float | None = None,
+    better: int = 0,
 ) -> Interval | None:
     """`decisions` is the number of yes-or-no answers behind a rate.
 
     A rate that never moved in a few samples has a standard error of zero, which proves nothing. So,
     as in Bonett and Price's interval, one unseen change in each direction is added to the variance.
+
+    `better` is 1 if a higher figure is better, and -1 if a lower one is. One sample can ruin a
+    figure that is not a rate, and its own variance would then excuse the loss. So wild samples
+    widen only the worse end.
     """
     values = np.array([value for value in replicates if math.isfinite(value)])
     if len(values) < 2:
         return None
-    variance = (len(values) - 1) * float(values.var())
-    if decisions is not None:
-        variance += 2 / (decisions + 2) ** 2
-    half = student_t((1 + level) / 2, len(values) - 1) * math.sqrt(variance)
-    return (estimate - half, estimate + half) if math.isfinite(half) else None
+    worse_half = _half_width(values, level, 0 if decisions is None else 2 / (decisions + 2) ** 2)
+    if not math.isfinite(worse_half):
+        return None
+    better_half = worse_half
+    if better and decisions is None:
+        better_half = min(_half_width(_without_wild(better * values), level), worse_half)
+    below, above = (better_half, worse_half) if better < 0 else (worse_half, better_half)
+    return estimate - below, estimate + above
+
+
+def _half_width(replicates: Array, level: float, more_variance: float = 0.0) -> float:
+    variance = (len(replicates) - 1) * float(replicates.var()) + more_variance
+    return student_t((1 + level) / 2, len(replicates) - 1) * math.sqrt(variance)
+
+
+def _without_wild(replicates: Array) -> Array:
+    """Drops the few groups without which the figure is far higher."""
+    count = min(max(len(replicates) // 4, 1), _MOST_WILD)
+    others = np.sort(replicates)[:-count]
+    if len(others) < 2:
+        return replicates
+    return np.asarray(replicates[replicates <= others[-1] + _WILD_SPREADS * others.std()])
 
 
 def student_t(probability: float, freedom: int) -> float:

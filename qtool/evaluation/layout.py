@@ -17,6 +17,21 @@ _KEEP_LAYOUT = (
     *("Add", "Sub", "Mul", "Div", "Cast", "Identity", "Clip", "Dropout", "Where", "Slice"),
     *("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Gelu", "Softmax", "LogSoftmax", "Resize"),
 )
+_KEEP_PROBABILITIES = (
+    *("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Clip"),
+    *("Slice", "Split", "Gather", "GatherElements", "GatherND", "Resize", "MaxPool"),
+    *("ReduceMax", "ReduceMean", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"),
+)
+_SELECTIONS = ("NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress")
+# After these, each position means the same in both models again.
+_END_LISTS = (
+    *_CHANNELS_LAST,
+    *_CHANNELS_FIRST,
+    "Gemm",
+    "ScatterND",
+    "ScatterElements",
+    "ReduceSum",
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +43,11 @@ class Layout:
     tokens: bool
     """Axis 1 runs along the tokens, and its padding is left out."""
     probabilities: bool
-    """A Sigmoid or a Softmax makes the output."""
+    """A Sigmoid or a Softmax makes the values, which may then be picked from or rearranged."""
+    is_list: bool
+    """The best of some candidates, as from NonMaxSuppression or TopK, in no steady order."""
+    signed_labels: bool = False
+    """The labels of its two classes are -1 and 1."""
 
     @property
     def threshold(self) -> float:
@@ -88,7 +107,7 @@ def layout_of(value: ir.Value, sample: Sample) -> Layout:
             open_axis_1 = declared and len(declared) > 2 and not isinstance(declared[1], int)
             axis = output.ndim - 1 if open_axis_1 or mask is not None else 1
     channels = 1 if axis is None else output.shape[axis]
-    return Layout(name, axis, channels, tokens, made_by(value, "Sigmoid", "Softmax"))
+    return Layout(name, axis, channels, tokens, _is_probability(value), _is_list(value))
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> bool:
@@ -97,6 +116,47 @@ def made_by(value: ir.Value | None, *op_types: str) -> bool:
     if node and is_op(node, "Identity", "Cast", "Reshape", "Squeeze", "Flatten", "Transpose"):
         return made_by(node.inputs[0], *op_types)
     return is_op(node, *op_types)
+
+
+def _is_probability(value: ir.Value | None, depth: int = 16) -> bool:
+    node = None if value is None else value.producer()
+    if node is None or not depth:
+        return False
+    if is_op(node, "Sigmoid", "HardSigmoid", "Softmax"):
+        return True
+    if is_op(node, *_KEEP_PROBABILITIES):
+        return _is_probability(node.inputs[0], depth - 1)
+    # 1 - p, the product of two, and one that is held off 0 by a constant.
+    if is_op(node, "Concat", "Mul", "Min", "Max", "Mean") or (
+        is_op(node, "Sub") and _number(node.inputs[0]) == 1
+    ):
+        computed = [x for x in node.inputs if not 0 <= _number(x) <= 1]
+        is_scaled = is_op(node, "Mul") and len(computed) < len(node.inputs)
+        return not is_scaled and all(_is_probability(x, depth - 1) for x in computed)
+    return False
+
+
+def _number(value: ir.Value | None) -> float:
+    """The one number in a constant, or NaN."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return math.nan if tensor is None or tensor.size != 1 else float(tensor.numpy().item())
+
+
+def _is_list(value: ir.Value) -> bool:
+    """Whether a selection leads to the value, with no layer after it."""
+    seen, waiting = set[ir.Node](), [value]
+    while waiting:
+        node = waiting.pop().producer()
+        if node is None or node in seen or is_op(node, *_END_LISTS):
+            continue
+        if is_op(node, *_SELECTIONS):
+            return True
+        seen.add(node)
+        waiting += filter(None, node.inputs)
+        for attribute_ in node.attributes.values():
+            if attribute_.type == ir.AttributeType.GRAPH:
+                waiting.extend(attribute_.as_graph().outputs)
+    return False
 
 
 def _traced_axis(value: ir.Value, rank: int, depth: int = 12) -> int | None:

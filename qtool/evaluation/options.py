@@ -1,6 +1,5 @@
 """What to measure and what to demand. This module stays light, since `--help` imports it."""
 
-import logging
 import math
 import os
 import re
@@ -11,6 +10,7 @@ from typing import Any
 
 from qtool.errors import QtoolError, check_choice
 from qtool.files import StrPath
+from qtool.notices import warn
 
 ENGINES = ("qtool", "onnxruntime", "openvino")
 POOLINGS = ("mean", "cls", "last", "max")
@@ -29,6 +29,7 @@ class EvalOptions:
 
     metric: MetricChoice | Sequence[MetricChoice] = ()
     metric_output: str | None = None
+    eval_samples: int | None = None
     pooling: str = "mean"
     yolo_head: str | None = None
     score_threshold: float = 0.25
@@ -48,8 +49,12 @@ class EvalOptions:
             check_choice("--yolo-head", self.yolo_head, YOLO_HEADS)
         if not 0 < self.score_threshold < 1:
             raise QtoolError(f"--score-threshold lies between 0 and 1, not {self.score_threshold}.")
-        if self.batch_size is not None and self.batch_size < 1:
-            raise QtoolError(f"--batch-size must be at least 1, not {self.batch_size}.")
+        for flag, count in (
+            ("--batch-size", self.batch_size),
+            ("--eval-samples", self.eval_samples),
+        ):
+            if count is not None and count < 1:
+                raise QtoolError(f"{flag} must be at least 1, not {count}.")
 
     @property
     def metrics(self) -> tuple[MetricChoice, ...]:
@@ -69,7 +74,7 @@ class EvalOptions:
         from qtool.runtime import gpu_problem
 
         if self.int8_device == "gpu" and (problem := gpu_problem()):
-            logging.getLogger("qtool").warning("The float model runs on the CPU. %s", problem)
+            warn(f"The float model runs on the CPU. {problem}")
             return "cpu"
         return self.device
 
@@ -85,12 +90,12 @@ class LayerOptions:
 
 
 @dataclass(frozen=True)
-class DropLimit:
-    """`[METRIC=]N[%]`: N points or units of the metric, or N percent of its float value."""
+class MetricLimit:
+    """`[METRIC=]N[%]`, as written. With no metric, it is for the primary one."""
 
     metric: str | None
     amount: float
-    relative: bool = False
+    in_percent: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,7 @@ class Gates:
     """Each field is the command-line option of the same name, as a number or as its text."""
 
     max_drop: Limits = None
+    min_metric: Limits = None
     min_sqnr: float | None = None
     min_channel_sqnr: float | None = None
     min_agreement: float | str | None = None
@@ -113,17 +119,20 @@ class Gates:
     baseline: StrPath | None = None
     baseline_tolerance: Limits = None
     confidence: float | None = None
+    allow_collapse: bool = False
 
-    drops: tuple[DropLimit, ...] = field(init=False, repr=False)
-    tolerances: tuple[DropLimit, ...] = field(init=False, repr=False)
+    floors: tuple[MetricLimit, ...] = field(init=False, repr=False)
+    drops: tuple[MetricLimit, ...] = field(init=False, repr=False)
+    tolerances: tuple[MetricLimit, ...] = field(init=False, repr=False)
     agreement: float | None = field(init=False, repr=False)
     int8_share: float | None = field(init=False, repr=False)
     size: SizeLimit | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         parsed = {
-            "drops": _drop_limits("--max-drop", self.max_drop),
-            "tolerances": _drop_limits("--baseline-tolerance", self.baseline_tolerance),
+            "floors": _metric_limits("--min-metric", self.min_metric),
+            "drops": _metric_limits("--max-drop", self.max_drop),
+            "tolerances": _metric_limits("--baseline-tolerance", self.baseline_tolerance),
             "agreement": _fraction("--min-agreement", self.min_agreement),
             "int8_share": _fraction("--min-int8-share", self.min_int8_share),
             "size": _size_limit(self.max_size),
@@ -147,10 +156,16 @@ class Gates:
         return self.confidence or DEFAULT_CONFIDENCE
 
     @property
+    def metric_names(self) -> list[str]:
+        """The metrics that the gates name."""
+        return [x.metric for x in (*self.drops, *self.floors, *self.tolerances) if x.metric]
+
+    @property
     def needing_data(self) -> list[str]:
         """The options given that only a measurement can decide."""
         given = {
             "--max-drop": self.drops or None,
+            "--min-metric": self.floors or None,
             "--min-sqnr": self.min_sqnr,
             "--min-channel-sqnr": self.min_channel_sqnr,
             "--min-agreement": self.agreement,
@@ -170,7 +185,7 @@ def _number(option: str, given: object, form: str, text: str | None = None) -> f
     return number
 
 
-def _drop_limits(option: str, given: Limits) -> tuple[DropLimit, ...]:
+def _metric_limits(option: str, given: Limits) -> tuple[MetricLimit, ...]:
     if given is None:
         return ()
     if isinstance(given, Mapping):
@@ -180,7 +195,7 @@ def _drop_limits(option: str, given: Limits) -> tuple[DropLimit, ...]:
         name, _, amount = (part.strip() for part in str(item).rpartition("="))
         form = "[METRIC=]N[%], such as 1, 2% or top5=0.5"
         number = _number(option, item, form, amount.removesuffix("%"))
-        limits.append(DropLimit(name or None, number, amount.endswith("%")))
+        limits.append(MetricLimit(name or None, number, amount.endswith("%")))
     return tuple(limits)
 
 

@@ -97,6 +97,14 @@ class Scores(Section):
     metrics: dict[str, MetricResult] = {}
     outputs: dict[str, OutputResult] = {}
     changes: Changes = Changes()
+    collapse_signs: list[str] = []
+    """What shows that the quantized model has collapsed; empty if it has not."""
+
+    @property
+    def lowest_sqnr_db(self) -> float | None:
+        return min(
+            (o.sqnr_db for o in self.outputs.values() if o.sqnr_db is not None), default=None
+        )
 
 
 class ModelInfo(Section):
@@ -117,7 +125,7 @@ class Models(Section):
 
 class DataInfo(Section):
     measured_on: MeasuredOn
-    """Data counts as held out unless it is known to be the calibration's."""
+    """Data counts as held out unless it is known to share samples with the calibration's."""
     samples: int = 0
     source: str | None = None
     fingerprint: str | None = None
@@ -125,7 +133,7 @@ class DataInfo(Section):
 
 
 class EngineInfo(Section):
-    """What ran the quantized model."""
+    """What ran the quantized model. `judged_in` may name a second runtime that did worse."""
 
     name: str
     backend: str
@@ -155,6 +163,16 @@ class Latency(Section):
     rounds: int
 
 
+class RuntimeResult(Section):
+    """How the quantized model did in one runtime."""
+
+    sqnr_db: float | None = None
+    """The lowest of any output."""
+    primary_metric: float | None = None
+    passed: bool
+    """Whether the gates on accuracy hold there."""
+
+
 class Measurements(Scores):
     models: Models
     data: DataInfo
@@ -162,15 +180,31 @@ class Measurements(Scores):
     coverage: Coverage
     latency: Latency | None = None
     collapsed: bool = False
-    """The quantized model has lost most of its use, whatever the gates say."""
+    """The quantized model has lost most of its use. This fails the `collapse` gate."""
+    runtimes: dict[str, RuntimeResult] = {}
+    """Each runtime that ran the quantized model: `qtool`, `onnxruntime` or `openvino`."""
+    judged_in: str | None = None
+    """The runtime that `metrics`, `outputs` and the gates describe: the one that did worse."""
+    unlike_calibration: list[str] = []
+    """The inputs whose values are far from those that the model was calibrated on."""
+    inferred: list[str] = []
+    """What qtool worked out for itself about the data and the task, as sentences."""
     warnings: list[str] = []
+
+
+class Baseline(Section):
+    """What the earlier report of `--baseline` measured."""
+
+    path: str
+    metrics: dict[str, MetricResult]
+    outputs: dict[str, OutputResult]
 
 
 class GateResult(Section):
     """One demand. `value`, `limit`, `margin` and `interval` are in `unit`."""
 
     name: str
-    """The option, then any metric it names: `min-sqnr`, `max-drop top1`."""
+    """The option, then any metric it names: `min-sqnr`, `max-drop top1`. Or `collapse`."""
     subject: str
     """What was measured, in words."""
     passed: bool

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -75,6 +75,14 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
         name="qtool", backend=session.backend, isa=session.isa, threads=options.threads
     )
     return Engine(_with_seeds(with_float_interface(session.run, file), file), info, coverage)
+
+
+def runners_to_judge(file: ModelFile, engine: Engine, options: EvalOptions) -> dict[str, Runner]:
+    """By runtime. Most files are served by ONNX Runtime, so it runs beside qtool's own engine."""
+    runners = {options.engine: engine.run}
+    if options.engine == "qtool":
+        runners["onnxruntime"] = open_engine(file, replace(options, engine="onnxruntime")).run
+    return runners
 
 
 def with_float_interface(run: Runner, file: ModelFile) -> Runner:

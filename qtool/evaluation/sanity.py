@@ -1,4 +1,4 @@
-"""Warnings about results that need no gate to be wrong."""
+"""Signs that the data is wrongly prepared: its range, and a float model that only guesses."""
 
 import math
 
@@ -11,10 +11,6 @@ from qtool.graph.query import constant, input_at, is_op
 from qtool.signature import Feeds
 
 Range = tuple[float, float]
-
-COLLAPSE_SQNR_DB = 5.0
-COLLAPSE_SHARE = 0.25
-"""Of a metric's float value."""
 
 _PREPROCESSING = "The preprocessing is probably wrong"
 
@@ -53,8 +49,9 @@ def calibrated_ranges(quantized: ModelFile) -> dict[str, Range]:
     return ranges | (read_metadata(quantized, "qtool.input_ranges", dict[str, Range]) or {})
 
 
-def range_warnings(seen: InputRanges, calibrated: dict[str, Range], samples: int) -> list[str]:
-    warnings = []
+def range_warnings(seen: InputRanges, calibrated: dict[str, Range], samples: int) -> dict[str, str]:
+    """By the name of each input that is unlike the calibration's."""
+    warnings = {}
     for name, (low, high) in seen.seen.items():
         if name not in calibrated:
             continue
@@ -64,7 +61,7 @@ def range_warnings(seen: InputRanges, calibrated: dict[str, Range], samples: int
         # Photos scaled to 0..1 for a model calibrated on 0..255 stay inside its range.
         squeezed = samples >= 8 and 0 < high - low < width / 32
         if outside or squeezed:
-            warnings.append(
+            warnings[name] = (
                 f"The input {name!r} runs from {low:.4g} to {high:.4g}, "
                 f"{'far outside' if outside else 'a sliver of'} its calibrated range of "
                 f"{start:.4g} to {end:.4g}. {_PREPROCESSING}: check the scaling, mean and std "
@@ -73,45 +70,28 @@ def range_warnings(seen: InputRanges, calibrated: dict[str, Range], samples: int
     return warnings
 
 
-def chance_warnings(scores: Scores, samples: int) -> list[str]:
-    name = next((name for name, m in scores.metrics.items() if m.chance is not None), None)
-    if name is None or not _near_chance(name, metric := scores.metrics[name], samples):
-        return []
+def guessing(scores: Scores, samples: int, name: str | None = None) -> str | None:
+    """Says so if the float model only guesses: in this metric, or in the first that can tell."""
+    known = {key: metric for key, metric in scores.metrics.items() if metric.chance is not None}
+    # Only rmse knows what guessing would score, and it speaks for mae too.
+    name = "rmse" if name == "mae" else name or next(iter(known), None)
+    if name not in known or not is_near_chance(name, metric := known[name], samples):
+        return None
     assert metric.chance is not None
     unit = "%" if metric.fraction else ""
-    return [
+    return (
         f"The float model is near chance: {name} is {metric.float * metric.scale:.4g}{unit}, and "
-        f"guessing gives {metric.chance * metric.scale:.4g}{unit}, so its drop says little. "
-        f"{_PREPROCESSING}: check the image options or the tokenizer, and the order of the classes."
-    ]
+        f"guessing gives {metric.chance * metric.scale:.4g}{unit}. {_PREPROCESSING}: check the "
+        "image options or the tokenizer, and the order of the classes."
+    )
 
 
-def _near_chance(name: str, metric: MetricResult, samples: int) -> bool:
+def is_near_chance(name: str, metric: MetricResult, samples: int) -> bool:
     chance = metric.chance or 0.0
     if name == "perplexity":
         return metric.float > chance / 4
     if not metric.higher_is_better:
-        return metric.float > 0.95 * chance
-    luck = min(3 * math.sqrt(chance * (1 - chance) / samples), 0.15)
-    return chance < 1 and metric.float < chance + max(luck, 0.05 * (1 - chance))
-
-
-def collapse_signs(scores: Scores) -> list[str]:
-    signs = []
-    for name, metric in scores.metrics.items():
-        # Near-ties reorder neighbours in a sound model, and an error near 0 doubles easily.
-        telling = name == "perplexity" or (metric.fraction and name != "neighbour_recall")
-        least = metric.drop_interval[0] if metric.drop_interval else metric.drop
-        share = 1.0 if name == "perplexity" else COLLAPSE_SHARE
-        if telling and least > 0 and metric.drop > share * abs(metric.float) > 0.01:
-            unit = "%" if metric.fraction else ""
-            before, after = metric.float * metric.scale, metric.quantized * metric.scale
-            signs.append(f"{name} went from {before:.4g}{unit} to {after:.4g}{unit}")
-            break
-    for name, output in scores.outputs.items():
-        few_agree = output.agreement is not None and output.agreement < 0.5
-        if output.sqnr_db is not None and output.sqnr_db < COLLAPSE_SQNR_DB:
-            signs.append(f"{name!r} has an SQNR of {output.sqnr_db:.1f} dB")
-        elif few_agree and (output.sqnr_db is None or output.sqnr_db < 15):
-            signs.append(f"{name!r} agrees with float only {output.agreement:.0%} of the time")
-    return signs[:3]
+        return metric.float > 0.99 * chance
+    luck = 3 * math.sqrt(max(chance * (1 - chance), 0) / max(samples, 1))
+    lead = min(max(luck, 0.05 * (1 - chance)), 0.3 * (1 - chance))
+    return metric.float < chance + lead

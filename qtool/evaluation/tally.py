@@ -1,13 +1,17 @@
 """Everything accumulated over the samples. It pickles, and tallies of shards merge."""
 
 from collections import Counter
+from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
+from qtool.evaluation.collapse import metric_signs, output_signs
 from qtool.evaluation.fidelity import Fidelity
 from qtool.evaluation.intervals import within
 from qtool.evaluation.metrics.base import Change
 from qtool.evaluation.metrics.tasks import Task
+from qtool.evaluation.options import DEFAULT_CONFIDENCE
 from qtool.evaluation.results import ChangedSample, Changes, MetricResult, OutputResult, Scores
 from qtool.evaluation.samples import Sample
 from qtool.evaluation.sanity import InputRanges
@@ -23,8 +27,6 @@ class Tally:
     def __init__(self, task: Task, outputs: list[Fidelity], inputs: InputRanges) -> None:
         self.task, self.outputs, self.inputs = task, outputs, inputs
         self.samples = 0
-        self.macs: Counter[str] = Counter()
-        """The "int8" and the "total" work, if it was done by an engine in another process."""
         self._effects: Counter[str] = Counter()
         self._listed: list[ChangedSample] = []
 
@@ -47,23 +49,27 @@ class Tally:
             output.merge(theirs)
         for metric, their_metric in zip(self.task.metrics, other.task.metrics, strict=True):
             metric.merge(their_metric)
-        self.macs += other.macs
         self._effects += other._effects
         self._list(other._listed)
 
     def scores(self, level: float) -> Scores:
-        task, found = self.task, dict[str, MetricResult]()
-        for metric in task.metrics:
-            found |= metric.results(level)
+        task, found = self.task, self._metrics(level)
         outputs = {output.layout.name: output.result(level) for output in self.outputs}
         if task.output and task.name in ("detection", "embedding", "regression"):
             outputs[task.output] = _with_task_agreement(outputs[task.output], found)
+        # The user's level of confidence has no say in a collapse.
+        strict = found if level == DEFAULT_CONFIDENCE else self._metrics(DEFAULT_CONFIDENCE)
+        findings = [metric_signs(strict, self.samples)]
+        for output in self.outputs:
+            name = output.layout.name
+            findings.append(output_signs(output, outputs[name], name == task.output))
         return Scores(
             task=task.name,
             task_output=task.output,
             primary_metric=next(iter(task.metric_names), None),
             confidence=level,
-            metrics={name: found[name] for name in task.metric_names if name in found},
+            metrics=found,
+            collapse_signs=[sign for signs in findings for sign in islice(signs, 1)],
             outputs=outputs,
             changes=Changes(
                 total=self._effects.total() if self._compares_answers else None,
@@ -73,6 +79,12 @@ class Tally:
             ),
         )
 
+    def _metrics(self, level: float) -> dict[str, MetricResult]:
+        found: dict[str, MetricResult] = {}
+        for metric in self.task.metrics:
+            found |= metric.results(level)
+        return {name: found[name] for name in self.task.metric_names if name in found}
+
     @property
     def _compares_answers(self) -> bool:
         return any(metric.compares_answers for metric in self.task.metrics)
@@ -81,6 +93,23 @@ class Tally:
         self._listed += more
         self._listed.sort(key=lambda s: (_EFFECTS.index(s.effect), s.sqnr_db or 0, s.position))
         del self._listed[LISTED_SAMPLES:]
+
+
+@dataclass
+class Tallies:
+    """One tally for each runtime that ran the quantized model on the same samples."""
+
+    by_runtime: dict[str, Tally]
+    macs: Counter[str] = field(default_factory=Counter)
+    """The "int8" and the "total" work, if it was done by an engine in another process."""
+
+    def merge(self, other: "Tallies") -> None:
+        for runtime, tally in self.by_runtime.items():
+            tally.merge(other.by_runtime[runtime])
+        self.macs += other.macs
+
+    def scores(self, level: float) -> dict[str, Scores]:
+        return {runtime: tally.scores(level) for runtime, tally in self.by_runtime.items()}
 
 
 def _listing(sample: Sample, sqnr_db: float | None, change: Change | None) -> ChangedSample:

@@ -1,7 +1,12 @@
-"""What to try next, from what a report shows."""
+"""What to try next, from what a report shows. Commands and options stand between backticks."""
 
 from collections.abc import Iterator
 
+from pydantic import JsonValue
+
+from qtool.evaluation.gates import COLLAPSE
+from qtool.evaluation.sanity import guessing
+from qtool.report import commands
 from qtool.report.schema import Report
 
 WEAK_SQNR_DB = 15.0
@@ -12,55 +17,64 @@ _COST_GATES = ("min-int8-share", "max-size", "min-speedup")
 
 
 def advice(report: Report) -> Iterator[str]:
-    """Commands and options stand between backticks."""
-    if report.data.measured_on == "unmeasured":
-        return
+    made, role = report.quantization, report.data.measured_on
+    if report.command == "quantize" and made and not made.calibration:
+        yield "Add `--data` with a hundred typical inputs, for a faster and more accurate model."
     failed = {gate.name for gate in report.gates if not gate.passed}
-    sqnrs = [o.sqnr_db for o in report.outputs.values() if o.sqnr_db is not None]
-    weak = min(sqnrs, default=WEAK_SQNR_DB) < WEAK_SQNR_DB
-    if report.collapsed or weak or failed.difference(_COST_GATES):
+    is_weak = report.lowest_sqnr_db is not None and report.lowest_sqnr_db < WEAK_SQNR_DB
+    if mistakes := list(_for_preprocessing(report)):
+        yield from mistakes
+    elif report.collapsed or is_weak or failed.difference(_COST_GATES):
         yield from _for_accuracy(report)
-    if (
-        failed & {"min-int8-share", "max-size"}
-        or report.coverage.int8_mac_fraction < LOW_INT8_SHARE
-    ):
-        yield "See which layers stayed float, and why, with `qtool inspect` on the quantized model."
+    is_mostly_float = report.coverage.int8_mac_fraction < LOW_INT8_SHARE and role != "unmeasured"
+    if is_mostly_float or failed & {"min-int8-share", "max-size"}:
+        yield _step("See which layers stayed float, and why", commands.inspect(report))
     if "min-speedup" in failed:
-        yield "See where the time goes with `qtool bench --profile`."
-    if report.data.measured_on == "held_out" and not report.gates and not report.collapsed:
-        gate = (
-            "--max-drop 1%"
-            if report.metrics
-            else "--min-sqnr 20"
-            if sqnrs
-            else "--min-agreement 99%"
+        yield _step("See where the time goes", commands.profile(report))
+    if role != "held_out":
+        flag = "--eval-data" if report.command == "quantize" else "--data"
+        yield f"Measure it on samples that calibration has not seen, by giving them as `{flag}`."
+    elif report.passed and not report.collapsed and {g.name for g in report.gates} <= {COLLAPSE}:
+        yield f"Add a gate, such as `{_suitable_gate(report)}`, to fail on a smaller loss too."
+
+
+def _for_preprocessing(report: Report) -> Iterator[str]:
+    """No choice of layers makes up for wrong data, so this advice replaces the rest."""
+    if report.unlike_calibration:
+        yield (
+            f"The values of {', '.join(report.unlike_calibration)} are unlike the calibration's. "
+            "Prepare both data sets as the model was trained, then calibrate and quantize again."
         )
-        yield f"Add a gate, such as `{gate}`, to fail the build when accuracy is lost."
+    elif guessing(report, report.data.samples):
+        yield (
+            "The float model only guesses, so check the preprocessing and the labels. "
+            "If the preprocessing was wrong, calibrate and quantize again."
+        )
 
 
 def _for_accuracy(report: Report) -> Iterator[str]:
     made = report.quantization
+    options = made.options if made else {}
+    if report.judged_in not in (None, report.engine.name) and options.get("target") == "vnni":
+        yield _requantize(report, "Make a file that is right on every CPU", target="cpu")
+        return
+    if options.get("activations") == "dynamic":
+        yield _requantize(report, "Keep samples out of each other's ranges", activations="auto")
     for name, output in report.outputs.items():
-        whole, worst = output.sqnr_db, output.worst_channel_sqnr_db
-        if (
-            whole is not None
-            and worst is not None
-            and worst < WEAK_CHANNEL_DB
-            and whole > WEAK_SQNR_DB
-        ):
+        whole, worst = output.sqnr_db or 0, output.worst_channel_sqnr_db
+        if worst is not None and worst < WEAK_CHANNEL_DB and whole > WEAK_SQNR_DB:
             yield (
                 f"Channel {output.worst_channel} of {name} is lost while the rest is sound. If its "
                 "channels differ in range, keep the last operators float with `--exclude`."
             )
     if report.layers:
-        yield (
-            f"The layer {report.layers[0].name} costs most. "
-            "Keep it float with `qtool quantize --exclude`."
-        )
+        costliest = report.layers[0].name
+        yield _requantize(report, "Keep the costliest layer float", exclude=[costliest])
     else:
-        yield "Find the layers that cost most with `qtool eval --layers`."
-    if not made or made.options.get("effort") != "high":
-        yield "Spend longer on rounding with `qtool quantize --effort high`."
+        command = commands.evaluate(report, layers=True)
+        yield _step("Find the layers that cost most", command or "--layers")
+    if options.get("effort") != "high" and (report.command == "eval" or "data" in report.options):
+        yield _requantize(report, "Spend longer on rounding", effort="high")
     if made and made.budget:
         if not made.budget.met:
             yield (
@@ -69,8 +83,22 @@ def _for_accuracy(report: Report) -> Iterator[str]:
             )
     elif "plan" in report.options or "search" in report.options:
         yield "Leave out `--plan` and `--no-search`, so that a budget can move layers."
-    else:
-        yield (
-            "Give `qtool quantize` a budget, `--max-drop` or `--min-sqnr`: it moves the fewest "
-            "layers out of int8 that meet it."
-        )
+    elif report.lowest_sqnr_db is not None:
+        goal = max(20, round(report.lowest_sqnr_db) + 3)
+        yield _requantize(report, "Move the fewest layers out of int8 for a budget", min_sqnr=goal)
+
+
+def _requantize(report: Report, purpose: str, **changes: JsonValue) -> str:
+    if command := commands.quantize_again(report, **changes):
+        return _step(purpose, command)
+    return f"{purpose}: quantize again with `{commands.as_flags(changes)}`."
+
+
+def _step(purpose: str, command: str | None) -> str:
+    return f"{purpose}: `{command}`"
+
+
+def _suitable_gate(report: Report) -> str:
+    if report.metrics and not guessing(report, report.data.samples, report.primary_metric):
+        return "--max-drop 1%"
+    return "--min-agreement 99%" if report.lowest_sqnr_db is None else "--min-sqnr 20"

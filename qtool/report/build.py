@@ -1,16 +1,17 @@
 """Measurements, gates and what is known of the quantization, put together as one report."""
 
 import dataclasses
-import logging
 import os
 import platform
+import time
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any, Literal
 
 from pydantic import JsonValue
 
-from qtool import __version__
+from qtool import __version__, notices
+from qtool.evaluation.baseline import float_regressions, summary_of
 from qtool.evaluation.gates import judge
 from qtool.evaluation.options import Gates
 from qtool.evaluation.results import Coverage, Measurements, Models, Ranking
@@ -18,26 +19,30 @@ from qtool.report.advice import advice
 from qtool.report.schema import PlannedLayer, Quantization, Report
 from qtool.report.wording import doubt
 
-_log = logging.getLogger("qtool")
-
 
 def build_report(
     command: Literal["eval", "quantize"],
     measured: Measurements,
     gates: Gates,
     *,
+    started: float,
+    paths: Mapping[str, str] | None = None,
     options: Sequence[Any] = (),
     quantization: Quantization | None = None,
     ranking: Ranking | None = None,
-    next_steps: Sequence[str] = (),
 ) -> Report:
-    """`options` are dataclasses to record. `next_steps` come before the general advice."""
+    """`started` is the job's monotonic time. `paths` and the dataclasses `options` are recorded."""
     results = judge(gates, measured)
-    doubts = [doubt(gate, measured) for gate in results if not gate.decided]
-    doubts += ranking.warnings if ranking else []
-    for warning in doubts:
-        _log.warning("%s", warning)
-    fields: dict[str, Any] = dict(measured, warnings=[*measured.warnings, *doubts])
+    baseline = None if gates.baseline is None else summary_of(gates.baseline)
+    for warning in (
+        *measured.warnings,
+        *(float_regressions(baseline, measured) if baseline else ()),
+        *(doubt(gate, measured) for gate in results if not gate.decided),
+        *(ranking.warnings if ranking else ()),
+    ):
+        notices.warn(warning)
+    given = {k: v for group in (*options, gates) for k, v in given_options(group).items()}
+    fields: dict[str, Any] = dict(measured, warnings=notices.so_far())
     report = Report(
         **fields,
         command=command,
@@ -47,16 +52,23 @@ def build_report(
         quantization=quantization,
         layers=ranking.layers if ranking else None,
         layer_samples=ranking.samples if ranking else None,
-        options={k: v for group in (*options, gates) for k, v in given_options(group).items()},
+        baseline=baseline,
+        seconds=round(time.monotonic() - started, 3),
+        options={**(paths or {}), **given},
         versions=_versions(measured.engine.name),
     )
-    return report.model_copy(update={"next_steps": [*next_steps, *advice(report)]})
+    return _advised(report)
 
 
 def with_quantized_path(report: Report, path: os.PathLike[str]) -> Report:
     """For a model that was measured under a scratch name."""
     moved = report.models.quantized.model_copy(update={"path": os.fspath(path)})
-    return report.model_copy(update={"models": Models(float=report.models.float, quantized=moved)})
+    models = Models(float=report.models.float, quantized=moved)
+    return _advised(report.model_copy(update={"models": models}))
+
+
+def _advised(report: Report) -> Report:
+    return report.model_copy(update={"next_steps": list(advice(report))})
 
 
 def planned_coverage(layers: Sequence[PlannedLayer]) -> Coverage:

@@ -21,10 +21,17 @@ def render(report: Report) -> str:
         ),
         *(f"> **Warning:** {_text(warning)}" for warning in report.warnings),
     ]
-    for table in (tables.gates(report), tables.metrics(report), tables.outputs(report).first(10)):
+    for table in (
+        tables.gates(report),
+        tables.metrics(report),
+        tables.outputs(report).first(10),
+        tables.baseline(report).first(20),
+    ):
         if table.rows:
             blocks += [f"### {table.title}", _table(table)]
     blocks += map(_text, tables.plan_sentences(report))
+    if report.inferred:
+        blocks += ["### What qtool inferred", "\n".join(f"- {_text(s)}" for s in report.inferred)]
     if report.next_steps:
         blocks += ["### What to try next", "\n".join(f"- {_step(s)}" for s in report.next_steps)]
     for table in (

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 from qtool.evaluation.metadata import Interface
 from qtool.evaluation.results import (
     SCHEMA_VERSION,
+    Baseline,
     GateResult,
     LayerCost,
     Measurements,
@@ -79,10 +80,11 @@ class Report(Measurements):
     schema_version: int = SCHEMA_VERSION
     command: Literal["eval", "quantize"]
     passed: bool
-    """Whether every gate holds; true when there are none."""
+    """Whether every gate holds, the collapse gate included."""
     gates: list[GateResult] = []
     significant_only: bool = False
     """Whether `--confidence` was given, so that a gate fails only if its whole interval does."""
+    baseline: Baseline | None = None
     quantization: Quantization | None = None
     layers: list[LayerCost] | None = None
     """From `eval --layers`, the costliest first."""
@@ -90,5 +92,7 @@ class Report(Measurements):
     """How many samples `layers` was measured on."""
     next_steps: list[str] = []
     options: dict[str, JsonValue] = {}
-    """The data, metric and gate options that differ from their defaults."""
+    """The options that differ from their defaults."""
+    seconds: float = 0.0
+    """How long the command took."""
     versions: dict[str, str] = {}

@@ -71,13 +71,12 @@ def metrics(report: Report) -> Table:
     rows = []
     for name, metric in report.metrics.items():
         unit, step = ("%", "points") if metric.fraction else ("", "")
-        scale = metric.scale * (-1 if metric.higher_is_better else 1)
-        ends = sorted(scale * end for end in metric.drop_interval or ())
+        ends = [metric.scale * end for end in metric.drop_interval or ()]
         rows.append((
             name,
             quantity(metric.float * metric.scale, unit),
             quantity(metric.quantized * metric.scale, unit),
-            "+" * (scale * metric.drop > 0) + quantity(scale * metric.drop, step),
+            quantity(metric.scale * metric.drop, step),
             span((ends[0], ends[1]) if ends else None, step),
         ))  # fmt: skip
     models, latency = report.models, report.latency
@@ -93,9 +92,38 @@ def metrics(report: Report) -> Table:
     rows.append(("int8 share", "", percent(report.coverage.int8_mac_fraction), "", ""))
     planned = ", as planned" * (report.coverage.source == "plan")
     note = f"{note} The int8 share is of multiply-accumulates{planned}.".strip()
-    columns = ["", ">Float", ">Int8", ">Change", f">{wording.level(report)} interval"]
+    note = "A positive drop is a loss. " * bool(report.metrics) + note
+    columns = [
+        "",
+        ">Float",
+        ">Int8",
+        ">Drop" if report.metrics else ">Ratio",
+        f">{wording.level(report)} interval",
+    ]
     width = 5 if report.metrics else 4
     return Table("Float against int8", columns[:width], [row[:width] for row in rows], note=note)
+
+
+def baseline(report: Report) -> Table:
+    earlier, rows = report.baseline, []
+    if earlier is None:
+        return Table("Against the baseline", (), ())
+    for name in filter(report.metrics.__contains__, earlier.metrics):
+        runs = earlier.metrics[name], report.metrics[name]
+        unit, step = ("%", "points") if runs[1].fraction else ("", "")
+        rows += [
+            (f"{name} in float", *(quantity(m.float * m.scale, unit) for m in runs)),
+            (f"{name} in int8", *(quantity(m.quantized * m.scale, unit) for m in runs)),
+            (f"{name} drop", *(quantity(m.drop * m.scale, step) for m in runs)),
+        ]
+    for name in filter(report.outputs.__contains__, earlier.outputs):
+        both = earlier.outputs[name], report.outputs[name]
+        if both[1].sqnr_db is None:
+            rows.append((f"agreement of {name}", *(percent(o.agreement) for o in both)))
+        else:
+            rows.append((f"SQNR of {name}", *(quantity(o.sqnr_db, "dB") for o in both)))
+    note = f"The baseline is {earlier.path}."
+    return Table("Against the baseline", ("", ">Baseline", ">Now"), rows, note=note)
 
 
 def outputs(report: Report) -> Table:
@@ -113,7 +141,8 @@ def outputs(report: Report) -> Table:
         )
         for name, o in ranked
     ]
-    return Table("Outputs", ("Output", ">SQNR", ">Worst channel", ">Cosine", ">Agreement"), rows)
+    columns = ("Output", ">SQNR", ">Worst channel", ">Cosine", ">Agreement")
+    return Table("Outputs", columns, rows, note=wording.runtimes_sentence(report))
 
 
 def layer_costs(report: Report) -> Table:

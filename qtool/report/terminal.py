@@ -25,9 +25,12 @@ class Summary:
         narrow = options.max_width < 100
         yield _line(f"{models.float.path} -> {models.quantized.path}", "bold")
         yield _line(wording.basis(report), "dim")
+        if report.inferred:
+            yield _line(f"Inferred: {' '.join(report.inferred)}", "dim")
         for table in (
             tables.metrics(report),
             tables.outputs(report).first(8),
+            tables.baseline(report).first(16),
             tables.layer_costs(report).without("Operator", *["Accumulated"] * narrow).first(15),
             tables.left_in_float(report, names=1).without("Operator").first(5),
             tables.moved_layers(report).first(10),

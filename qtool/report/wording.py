@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qtool.errors import printable as printable
+from qtool.evaluation.gates import COLLAPSE
 from qtool.evaluation.results import GateResult, Interval, Measurements
 from qtool.report.schema import Report
 
 Tone = Literal["good", "bad", "doubt", "plain"]
+
+_SIGNS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -19,24 +22,26 @@ class Verdict:
 
 
 def verdict(report: Report) -> Verdict:
-    gates = report.gates
+    gates = [gate for gate in report.gates if gate.name != COLLAPSE]
     failed = [gate for gate in gates if not gate.passed]
-    if failed:
-        count = f"{len(failed)} of {len(gates)} gates failed. " if len(gates) > 1 else ""
-        return Verdict("FAILED", "bad", count + " ".join(map(gate_sentence, failed)))
+    if not report.passed:
+        count = f"{len(failed)} of {len(gates)} gates failed." if failed and len(gates) > 1 else ""
+        reasons = (collapse_sentence(report), count, *map(gate_sentence, failed))
+        return Verdict("FAILED", "bad", " ".join(filter(None, reasons)))
+    if report.collapsed:
+        return Verdict("COLLAPSED", "bad", f"{collapse_sentence(report)} This was allowed.")
     held = {1: "The gate holds", 2: "Both gates hold"}.get(
         len(gates), f"All {len(gates)} gates hold"
     )
-    if report.collapsed:
-        start = f"{held}, yet" if gates else "No gate was set, but"
-        return Verdict(
-            "COLLAPSED", "bad", f"{start} the quantized model is far from the float one."
-        )
     unmeasured = report.data.measured_on == "unmeasured"
     if not gates and unmeasured:
         return Verdict("UNMEASURED", "doubt", "There was no data, so accuracy is unknown.")
     if not gates:
-        return Verdict("MEASURED", "plain", f"{_headline(report)} No gate was set.")
+        return Verdict(
+            "MEASURED",
+            "plain",
+            f"{_headline(report)} It has not collapsed, and no other gate was set.",
+        )
     if unmeasured:
         return Verdict("PASSED", "doubt", f"{held}, but accuracy is unmeasured.")
     if unsure := [gate.name for gate in gates if not gate.decided]:
@@ -46,15 +51,42 @@ def verdict(report: Report) -> Verdict:
     return Verdict("PASSED", "good", f"{held}.")
 
 
+def collapse_sentence(report: Report) -> str:
+    if not report.collapse_signs:
+        return "The quantized model has collapsed." * report.collapsed
+    more = len(report.collapse_signs) - _SIGNS_SHOWN
+    signs = [*report.collapse_signs[:_SIGNS_SHOWN], *[f"and {more} more"] * (more > 0)]
+    return f"The quantized model has collapsed: {'; '.join(signs)}."
+
+
 def basis(report: Report) -> str:
     """What accuracy was measured on."""
     data = report.data
     if data.measured_on == "unmeasured":
         return "Accuracy was not measured."
     held_out = "held-out sample" if report.command == "quantize" else "sample"
-    kind = held_out if data.measured_on == "held_out" else "calibration sample"
+    samples = plural(data.samples, held_out if data.measured_on == "held_out" else "sample")
     source = f" of {data.source}" if data.source else ""
-    return f"Measured on {plural(data.samples, kind)}{source}, with {engine(report)}."
+    seen = ", which calibration has seen" * (data.measured_on == "calibration")
+    where = (
+        engine(report)
+        if report.judged_in in (None, report.engine.name)
+        else runtime(report.judged_in)
+    )
+    return f"Measured on {samples}{source}{seen}, with {where}."
+
+
+def runtimes_sentence(report: Report) -> str:
+    """How the file did in the runtime that the tables do not show."""
+    metric, found = report.metrics.get(report.primary_metric or ""), []
+    for name, result in report.runtimes.items():
+        figures = [f"SQNR is {quantity(result.sqnr_db, 'dB')}"] * (result.sqnr_db is not None)
+        if metric and result.primary_metric is not None:
+            value = quantity(result.primary_metric * metric.scale, "%" * metric.fraction)
+            figures.insert(0, f"{report.primary_metric} is {value}")
+        if name != report.judged_in and figures:
+            found.append(f"With {runtime(name)}, {' and '.join(figures)}.")
+    return " ".join(found)
 
 
 def engine(report: Measurements) -> str:
@@ -65,7 +97,8 @@ def engine(report: Measurements) -> str:
 
 
 def runtime(name: str) -> str:
-    return {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}.get(name, name)
+    names = {"qtool": "qtool's engine", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+    return names.get(name, name)
 
 
 def gate_sentence(gate: GateResult) -> str:
@@ -153,9 +186,8 @@ def _headline(report: Report) -> str:
         unit = "%" if metric.fraction else ""
         before, after = (quantity(x * metric.scale, unit) for x in (metric.float, metric.quantized))
         return f"{report.primary_metric} goes from {before} to {after}."
-    sqnrs = [o.sqnr_db for o in report.outputs.values() if o.sqnr_db is not None]
-    if sqnrs:
-        return f"Output SQNR is {quantity(min(sqnrs), 'dB')}."
+    if report.lowest_sqnr_db is not None:
+        return f"Output SQNR is {quantity(report.lowest_sqnr_db, 'dB')}."
     agreements = [o.agreement for o in report.outputs.values() if o.agreement is not None]
     return f"Agreement is {percent(min(agreements))}." if agreements else "The outputs are empty."
 

@@ -41,7 +41,7 @@ def searched(monkeypatch):
 @pytest.mark.parametrize(("fault", "cure"), [("weights", "float"), ("activations", "weight_only")])
 def test_a_planted_layer_ranks_first_and_moves_alone(tmp_path, out, caplog, fault, cure):
     model, held_out = perceptron(tmp_path / "float.onnx", fault), samples(64, seed=2)
-    default = qtool.quantize(model, out, data=samples(96))
+    default = qtool.quantize(model, out, data=samples(96), allow_collapse=True)
     ranked = qtool.evaluate(model, out, held_out, layers=True).layers
     assert (ranked[0].name, ranked[0].blame) == ("fc2", fault)
     assert ranked[0].output_sqnr_db < 15 < 30 < ranked[1].output_sqnr_db
@@ -127,6 +127,7 @@ def test_the_search_keeps_the_int8_share_that_is_demanded(fragile, out):
     assert {gate.name: gate.passed for gate in report.gates} == {
         "min-sqnr": False,
         "min-int8-share": True,
+        "collapse": False,
     }
 
 

@@ -76,18 +76,11 @@ def test_a_failed_gate_exits_1_and_writes_every_report(int8, tmp_path):
     assert all("SQNR of logits" in path.read_text(encoding="utf-8") for path in paths)
 
 
-def test_a_collapsed_model_is_loud_without_a_gate(int8, tmp_path):
-    result = evaluate(scaled(int8, tmp_path / "dead.onnx", -1), "--quiet")
-    assert result.exit_code == 0
-    assert "Warning: The quantized model has COLLAPSED" in result.stderr
-    assert "COLLAPSED" in result.stdout
-
-
 def test_a_model_that_gives_nan_fails_in_strict_json(int8, tmp_path):
     broken = scaled(int8, tmp_path / "nan.onnx", np.nan)
     result = evaluate(broken, "--json", "--min-sqnr", 0, "--max-drop", 1, "--confidence", 0.99)
     report = json.loads(result.stdout, parse_constant=pytest.fail)
-    assert (result.exit_code, [gate["passed"] for gate in report["gates"]]) == (1, [False, False])
+    assert (result.exit_code, [gate["passed"] for gate in report["gates"]]) == (1, [False] * 3)
 
 
 def test_wrong_preprocessing_is_pointed_out(int8):
@@ -185,7 +178,7 @@ def test_a_detector_is_gated_from_images_and_dead_scores_fail(tmp_path, labelled
     assert (sound.exit_code, failed.exit_code) == (0, 1)
     assert json.loads(sound.stdout)["metrics"][metric]["float"] > 0.8
     verdicts = {gate["name"]: gate["passed"] for gate in json.loads(failed.stdout)["gates"]}
-    assert verdicts == {f"max-drop {metric}": False, "min-sqnr": True}
+    assert verdicts == {f"max-drop {metric}": False, "min-sqnr": True, "collapse": False}
 
 
 def test_the_commands_of_the_ci_guide_run(tmp_path, monkeypatch):

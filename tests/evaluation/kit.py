@@ -61,7 +61,11 @@ class Echo:
         return Comparison(model, dataset, options, gates, keep_float_outputs=keep)
 
     def scores(self, **options):
-        return self.comparison(**options).score(self.run)
+        return score(self.comparison(**options), self.run)
+
+
+def score(comparison, run, **how):
+    return comparison.tally({"echo": run}, **how).scores(comparison.gates.level)["echo"]
 
 
 def noisy(values, scale, seed=1):

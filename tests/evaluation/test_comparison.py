@@ -12,7 +12,7 @@ from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.samples import spread
 from qtool.graph.load import load_model
 from tests.evaluation import kit
-from tests.evaluation.kit import Echo, noisy
+from tests.evaluation.kit import Echo, noisy, score
 
 
 def embedder(folder, samples=60):
@@ -56,13 +56,13 @@ def test_shards_sent_between_processes_merge_into_the_whole(tmp_path, make):
     comparison = echo.comparison()
     shards = [range(first, len(comparison.dataset), 3) for first in (2, 0, 1)]
     merged, *others = (
-        pickle.loads(pickle.dumps(comparison.tally(echo.run, shard=s))) for s in shards
+        pickle.loads(pickle.dumps(comparison.tally({"echo": echo.run}, shard=s))) for s in shards
     )
     for other in others:
         merged.merge(other)
-    whole = comparison.score(echo.run)
+    whole = score(comparison, echo.run)
     assert whole.metrics
-    assert rounded(merged.scores(0.95).model_dump()) == rounded(whole.model_dump())
+    assert rounded(merged.scores(0.95)["echo"].model_dump()) == rounded(whole.model_dump())
 
 
 @pytest.mark.parametrize("make", TASKS)
@@ -75,7 +75,7 @@ def test_the_batch_size_changes_nothing(tmp_path, make):
 def test_the_state_does_not_grow_with_the_samples(tmp_path, make):
     def state_size(samples):
         echo = make(tmp_path, samples)
-        return len(pickle.dumps(echo.comparison().tally(echo.run)))
+        return len(pickle.dumps(echo.comparison().tally({"echo": echo.run})))
 
     assert state_size(300) < 1.03 * state_size(30)
 
@@ -83,13 +83,13 @@ def test_the_state_does_not_grow_with_the_samples(tmp_path, make):
 def test_kept_float_outputs_are_computed_once(tmp_path):
     echo = kit.classifier(tmp_path, 40)
     comparison = echo.comparison(keep=True)
-    first = comparison.score(echo.run)
+    first = score(comparison, echo.run)
     comparison.run_float = None
-    assert comparison.score(echo.run) == first
+    assert score(comparison, echo.run) == first
 
 
-def test_dynamic_models_run_one_sample_at_a_time_unless_told(tmp_path):
-    echo = kit.classifier(tmp_path, 8)
+def test_a_range_that_spans_the_call_is_judged_in_large_batches_unless_told(tmp_path):
+    echo = kit.classifier(tmp_path, 128)
 
     def sizes(**options):
         seen = set()
@@ -98,10 +98,10 @@ def test_dynamic_models_run_one_sample_at_a_time_unless_told(tmp_path):
             seen.add(len(feeds["after"]))
             return echo.run(feeds)
 
-        echo.comparison(**options).score(run, dynamic=True)
+        score(echo.comparison(**options), run, dynamic=True)
         return seen
 
-    assert (sizes(), sizes(batch_size=4)) == ({1}, {4})
+    assert (sizes(), sizes(batch_size=4)) == ({64}, {4})
 
 
 @pytest.mark.parametrize("shape", [[1, 6], [2, -1]], ids=["only one sample", "no batch axis"])
@@ -112,7 +112,7 @@ def test_a_model_that_does_not_batch_runs_one_sample_at_a_time(tmp_path, shape):
     model = load_model(path)
     comparison = Comparison(model, open_dataset({"x": x}, model.inputs))
     assert comparison.batch_size(dynamic=False) == 1
-    assert comparison.tally(comparison.run_float).samples == 5
+    assert comparison.tally({"float": comparison.run_float}).by_runtime["float"].samples == 5
 
 
 def test_the_repeats_that_fill_a_fixed_batch_are_not_counted(tmp_path):
@@ -137,7 +137,8 @@ def test_a_whole_call_beside_a_cache_is_one_sample(tmp_path):
         np.savez(tmp_path / "calls" / f"{index}.npz", **echo.data)
     model = load_model(echo.float_path)
     dataset = open_dataset(tmp_path / "calls", model.inputs, DataOptions(feeds=True))
-    tally = Comparison(model, dataset, EvalOptions(metric="perplexity")).tally(echo.run)
+    comparison = Comparison(model, dataset, EvalOptions(metric="perplexity"))
+    tally = comparison.tally({"echo": echo.run}).by_runtime["echo"]
     scores = tally.scores(0.95)
     assert (tally.samples, scores.outputs["out"].sqnr_db) == pytest.approx((3, 20), abs=1e-3)
     assert 1 < scores.metrics["perplexity"].quantized < 1000

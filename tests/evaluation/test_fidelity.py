@@ -5,7 +5,7 @@ from onnx import helper
 from qtool.data.sources import open_dataset
 from qtool.evaluation.comparison import Comparison
 from qtool.graph.load import load_model
-from tests.evaluation.kit import Echo, noisy, save_model, text_feeds
+from tests.evaluation.kit import Echo, noisy, save_model, score, text_feeds
 
 RNG = np.random.default_rng(0)
 
@@ -68,7 +68,7 @@ def test_padding_is_left_out_of_a_cache_of_heads(tmp_path):
 def test_an_output_of_another_shape_counts_as_lost(tmp_path):
     echo = Echo(tmp_path, np.ones((10, 3)), np.ones((10, 3)))
     widths = iter([3] * 9 + [2])
-    scores = echo.comparison(batch_size=1).score(lambda feeds: {"out": np.ones((1, next(widths)))})
+    scores = score(echo.comparison(batch_size=1), lambda feeds: {"out": np.ones((1, next(widths)))})
     found = scores.outputs["out"]
     assert (found.sqnr_db, found.agreement, found.broken_samples) == pytest.approx((10, 0.9, 1))
 
@@ -76,7 +76,7 @@ def test_an_output_of_another_shape_counts_as_lost(tmp_path):
 def test_nan_in_the_quantized_output_is_total_loss(tmp_path):
     values = RNG.standard_normal((6, 3))
     echo = Echo(tmp_path, values, values, np.zeros(6, int))
-    scores = echo.comparison().score(lambda feeds: {"out": feeds["after"] * np.nan})
+    scores = score(echo.comparison(), lambda feeds: {"out": feeds["after"] * np.nan})
     assert (scores.outputs["out"].sqnr_db, scores.outputs["out"].broken_samples) == (-200, 6)
     assert scores.outputs["out"].agreement == scores.metrics["top1"].quantized == 0
 
@@ -86,7 +86,7 @@ def test_infinities_shared_by_both_models_are_left_out(tmp_path):
     log = [helper.make_node("Log", ["x"], ["y"])]
     model = load_model(save_model(tmp_path / "m.onnx", log, {"x": x}, {"y": x}))
     comparison = Comparison(model, open_dataset({"x": x}, model.inputs))
-    found = comparison.score(lambda feeds: {"y": 1.01 * comparison.run_float(feeds)["y"]})
+    found = score(comparison, lambda feeds: {"y": 1.01 * comparison.run_float(feeds)["y"]})
     assert found.outputs["y"].sqnr_db == pytest.approx(40, abs=0.01)
 
 
@@ -106,7 +106,7 @@ def test_a_weight_on_the_left_makes_the_rows_channels(tmp_path):
     nodes = [helper.make_node("MatMul", ["w", "x"], ["y"])]
     model = load_model(save_model(tmp_path / "m.onnx", nodes, {"x": x}, {"y": x}, weights))
     comparison = Comparison(model, open_dataset({"x": x}, model.inputs))
-    assert comparison.score(comparison.run_float).outputs["y"].channel_axis == 1
+    assert score(comparison, comparison.run_float).outputs["y"].channel_axis == 1
 
 
 def test_the_channel_axis_follows_the_graph(tmp_path):
@@ -118,5 +118,5 @@ def test_the_channel_axis_follows_the_graph(tmp_path):
     y, weights = np.zeros((4, 5, 6, 3), np.float32), {"w": np.ones((3, 2, 1, 1), np.float32)}
     model = load_model(save_model(tmp_path / "m.onnx", nodes, {"x": x}, {"y": y}, weights))
     comparison = Comparison(model, open_dataset({"x": x}, model.inputs))
-    found = comparison.score(lambda feeds: {"y": comparison.run_float(feeds)["y"] * [1, 1, 0]})
+    found = score(comparison, lambda feeds: {"y": comparison.run_float(feeds)["y"] * [1, 1, 0]})
     assert (found.outputs["y"].channel_axis, found.outputs["y"].worst_channel) == (3, 2)

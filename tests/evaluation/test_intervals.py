@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qtool.evaluation.intervals import GroupedSums, interval, student_t
-from tests.evaluation.kit import with_flips
+from tests.evaluation.kit import Echo, with_flips
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,14 @@ def test_a_drop_has_the_width_of_the_paired_formula(tmp_path):
 
 def test_no_change_in_few_samples_is_not_certainty(tmp_path):
     low, high = with_flips(tmp_path, 20, broke=0).scores().metrics["top1"].drop_interval
-    assert low < -0.1 < 0.1 < high
+    assert low == pytest.approx(-0.1), "from 90%, no model gains more"
+    assert high > 0.1
+
+
+def test_an_error_cannot_fall_below_zero(tmp_path):
+    labels = np.linspace(0.5, 9.5, 4)
+    mae = Echo(tmp_path, labels + 0.01, labels + np.arange(4) % 2, labels).scores().metrics["mae"]
+    assert mae.drop_interval[0] == pytest.approx(-mae.float)
 
 
 def test_one_sample_has_no_interval(tmp_path):

@@ -4,31 +4,30 @@ from onnx import helper
 
 from qtool.evaluation import sanity
 from qtool.graph.load import load_model
-from tests.evaluation.kit import Echo, classifier, save_model, with_flips
+from tests.evaluation.kit import Echo, classifier, save_model
 
 
 def test_a_float_model_near_chance_is_pointed_out(tmp_path):
     echo = classifier(tmp_path)
-    assert sanity.chance_warnings(echo.scores(), 200) == []
+    assert sanity.guessing(echo.scores(), 200) is None
     echo.data["labels"] = np.roll(echo.data["labels"], 1)
-    (warning,) = sanity.chance_warnings(echo.scores(), 200)
-    assert "near chance" in warning
-    assert "guessing gives 10%" in warning
+    assert "guessing gives 10" in sanity.guessing(echo.scores(), 200)
+
+
+@pytest.mark.parametrize("metric", ["top1", "f1"])
+def test_always_naming_the_common_class_is_guessing(tmp_path, metric):
+    labels = (np.arange(200) % 50 > 0).astype(np.int64)
+    right, constant = (
+        Echo(tmp_path, x, x, labels).scores() for x in np.eye(2)[[labels, labels | 1]]
+    )
+    assert constant.metrics[metric].float > 0.97
+    assert [bool(sanity.guessing(x, 200, metric)) for x in (right, constant)] == [False, True]
 
 
 def test_a_regressor_no_better_than_the_mean_is_near_chance(tmp_path):
     labels = np.linspace(0.5, 9.5, 20)
     good, bad = (Echo(tmp_path, x, x, labels).scores() for x in (labels + 0.1, labels[::-1]))
-    assert [len(sanity.chance_warnings(scores, 20)) for scores in (good, bad)] == [0, 1]
-
-
-def test_collapse_is_told_from_an_ordinary_loss(tmp_path):
-    assert sanity.collapse_signs(with_flips(tmp_path, 200, broke=10).scores()) == []
-    assert sanity.collapse_signs(with_flips(tmp_path, 200, broke=80).scores()) == [
-        "top1 went from 90% to 50%"
-    ]
-    unlabelled = Echo(tmp_path, np.eye(4), np.zeros((4, 4))).scores()
-    assert sanity.collapse_signs(unlabelled) == ["'out' has an SQNR of 0.0 dB"]
+    assert [bool(sanity.guessing(scores, 20, "mae")) for scores in (good, bad)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -45,4 +44,4 @@ def test_data_is_held_against_the_input_quantizer(tmp_path, high, words):
     seen = sanity.InputRanges()
     seen.add({"x": np.float32([0, high])})
     warnings = sanity.range_warnings(seen, sanity.calibrated_ranges(file), 100)
-    assert [words in warning for warning in warnings] == ([True] if words else [])
+    assert [words in warning for warning in warnings.values()] == ([True] if words else [])

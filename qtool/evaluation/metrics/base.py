@@ -10,8 +10,8 @@ from typing import Literal, Self, TypedDict, Unpack
 import numpy as np
 
 from qtool.errors import QtoolError
-from qtool.evaluation.intervals import GroupedSums, interval
-from qtool.evaluation.results import MetricResult
+from qtool.evaluation.intervals import GroupedSums, interval, within
+from qtool.evaluation.results import Interval, MetricResult
 from qtool.evaluation.samples import Sample
 from qtool.signature import Array
 
@@ -36,6 +36,8 @@ class Traits(TypedDict, total=False):
     fraction: bool
     chance: float | None
     decisions: float
+    possible: Interval
+    """The values that the metric can take. By default 0 to 1 for a fraction, else 0 and above."""
 
 
 class Metric(ABC):
@@ -54,6 +56,9 @@ class Metric(ABC):
     @abstractmethod
     def results(self, level: float) -> dict[str, MetricResult]:
         """A metric that the data left undefined is missing."""
+
+    def warnings(self) -> list[str]:
+        return []
 
 
 class SummedMetric(Metric):
@@ -89,7 +94,13 @@ def paired(
     if broken:
         quantized = 0.0 if fraction and sign > 0 else -sign * _WORST
     drop = sign * (reference - quantized) + 0.0
-    bounds = (drop, drop) if broken else interval(drop, differences, level, traits.get("decisions"))
+    bounds: Interval | None = drop, drop
+    if not broken:
+        drops = [sign * difference for difference in differences]
+        better = 0 if fraction else -1  # no one sample can ruin a fraction
+        bounds = interval(drop, drops, level, decisions=traits.get("decisions"), better=better)
+        possible = traits.get("possible", (0, 1 if fraction else math.inf))
+        bounds = within(bounds, *sorted(sign * (reference - end) + 0.0 for end in possible))
     result = MetricResult(
         float=reference,
         quantized=quantized,

@@ -1,6 +1,7 @@
 """Metrics that compare a chosen class with a label: for a sample, a token or a pixel."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -15,10 +16,6 @@ from qtool.signature import Array
 VOID_PIXEL = 255
 INTEGER_OUTPUT_CLASSES = 1024
 """An output that holds the class itself does not say how many there are."""
-
-
-def classes_of(layout: Layout) -> int | None:
-    return layout.channels if layout.channels > 1 else None
 
 
 def labelled_rows(sample: Sample, layout: Layout) -> tuple[Array, Array, Array]:
@@ -40,7 +37,13 @@ def labelled_rows(sample: Sample, layout: Layout) -> tuple[Array, Array, Array]:
             "Name the task with --metric, such as mae."
         )
     labels = labels.astype(np.int64)
+    if layout.signed_labels:
+        labels = np.maximum(labels, 0)
+        if rows.dtype.kind != "f":
+            rows, other = np.maximum(rows, 0), np.maximum(other, 0)
     keep = labels >= 0
+    if rows.dtype.kind == "i":  # a label that a model gives is a class, though it is negative
+        keep |= (rows[:, 0] == labels) | (other[:, 0] == labels)
     if (real := layout.real(reference, sample)) is not None:
         keep &= real
     classes = max(layout.channels, 2) if reference.dtype.kind == "f" else None
@@ -86,6 +89,8 @@ class Accuracy(SummedMetric):
         self.compares_answers = not layout.tokens
         self._layout, self._classes = layout, classes
         self.sums = GroupedSums(2, len(ks) + 1)
+        self._frequencies = np.zeros((2, max(layout.channels, 2)), np.int64)
+        """Of each class, among the labels and among the float model's answers."""
 
     def add(self, sample: Sample) -> Change | None:
         layout, labels = self._layout, None
@@ -102,6 +107,9 @@ class Accuracy(SummedMetric):
         if labels is not None:
             hits = [self._hits(reference, before, labels), self._hits(quantized, after, labels)]
             self.sums.add(sample.position, hits)
+            if reference.dtype.kind == "f":
+                np.add.at(self._frequencies[0], labels, 1)
+                np.add.at(self._frequencies[1], before, 1)
         if len(before) != 1 or before[0] == after[0]:
             return None
         label = None if labels is None else labels[0]
@@ -112,14 +120,33 @@ class Accuracy(SummedMetric):
             None if label is None else class_name(label, self._classes),
         )
 
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self._frequencies += other._frequencies
+
     def results(self, level: float) -> dict[str, MetricResult]:
         found: dict[str, MetricResult] = {}
-        classes = classes_of(self._layout) or 2
         for index, (name, k) in enumerate(zip(self.names, self._ks, strict=True)):
-            chance = min(k / classes, 1) if self._layout.channel_axis else None
-            decisions = self.sums.total[0, -1]
+            chance, decisions = self._chance(k), self.sums.total[0, -1]
             found |= self.paired(name, ratio(index, -1), level, chance=chance, decisions=decisions)
         return found
+
+    def warnings(self) -> list[str]:
+        ignored = self.sums.samples - int(self.sums.total[0, -1])
+        if ignored <= 0 or not self.compares_answers:
+            return []
+        return [
+            f"{ignored:,} of {self.sums.samples:,} samples have a negative label, which means "
+            "unlabelled, so the accuracy leaves them out."
+        ]
+
+    def _chance(self, k: int) -> float | None:
+        """For top1, also what the float model's answers would score if they were shuffled."""
+        if not (rows := self._frequencies[0].sum()):
+            return None
+        labels, answers = self._frequencies / rows
+        is_mixed = k == 1 and labels.max() < 1
+        return max(min(k / len(labels), 1), float(labels @ answers) if is_mixed else 0)
 
     def _hits(self, rows: Array, answers: Array, labels: Array) -> list[int]:
         hits = []
@@ -157,8 +184,13 @@ class Overlap(SummedMetric):
         self.sums.add(sample.position, counts)
 
     def results(self, level: float) -> dict[str, MetricResult]:
-        decisions = self.sums.total[0, 2].sum()
-        return self.paired(self.names[0], self._value, level, decisions=decisions)
+        _, chosen, labelled = self.sums.total[0]
+        decisions = labelled.sum()
+        rows = self.sums.samples if self._multi_label else decisions
+        chance = 0.0
+        if np.count_nonzero(labelled) > 1:  # what the same answers would score if shuffled
+            chance = self._value(np.stack([chosen * labelled / rows, chosen, labelled]))
+        return self.paired(self.names[0], self._value, level, chance=chance, decisions=decisions)
 
     def _count(self, classes: Array) -> Array:
         if classes.max(initial=0) >= self._classes:

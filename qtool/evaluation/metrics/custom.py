@@ -1,6 +1,7 @@
 """A user's own metric: the mean over the samples of `function(outputs, labels)`."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,12 @@ class Custom(SummedMetric):
         higher = bool(getattr(self._function, "higher_is_better", True))
         fraction = bool(getattr(self._function, "fraction", False))
         return self.paired(
-            self.names[0], ratio(0, 1), level, higher_is_better=higher, fraction=fraction
+            self.names[0],
+            ratio(0, 1),
+            level,
+            higher_is_better=higher,
+            fraction=fraction,
+            possible=(-math.inf, math.inf),
         )
 
     def _value(self, outputs: Outputs, sample: Sample) -> float:

@@ -53,7 +53,7 @@ class Cosine(SummedMetric):
             self.sums.add(sample.position, [[1, 1], [min((reference * quantized).sum(), 1), 1]])
 
     def results(self, level: float) -> dict[str, MetricResult]:
-        return self.paired(self.names[0], ratio(0, 1), level)
+        return self.paired(self.names[0], ratio(0, 1), level, possible=(-1, 1))
 
 
 class Spearman(Metric):
@@ -83,7 +83,9 @@ class Spearman(Metric):
         groups = pairs[:, 0] % _SPEARMAN_GROUPS
         left_out = (_correlations(pairs[groups != group, 1:]) for group in np.unique(groups))
         differences = [reference - quantized for reference, quantized in left_out]
-        return paired("spearman", *_correlations(pairs[:, 1:]), differences, level, chance=0)
+        return paired(
+            "spearman", *_correlations(pairs[:, 1:]), differences, level, chance=0, possible=(-1, 1)
+        )
 
     def _meet(self, pair: int, score: float, vectors: Array) -> None:
         if pair not in self._waiting:

@@ -44,6 +44,7 @@ class NextToken(SummedMetric):
             higher_is_better=False,
             fraction=False,
             chance=self._layout.channels,
+            possible=(1, np.inf),
         ) | self.paired(
             "token_accuracy", ratio(_RIGHT, _TOKENS), level, decisions=self.sums.total[0, _TOKENS]
         )

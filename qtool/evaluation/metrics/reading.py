@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError
 from qtool.evaluation.layout import Layout, made_by
 from qtool.evaluation.metrics.base import Metric
@@ -22,6 +23,9 @@ from qtool.graph.load import ModelFile
 from qtool.graph.query import is_op
 from qtool.signature import Array
 
+_SCAN_BATCH = 16
+_MOST_CENTRED_CLASSES = 5  # ratings such as -1, 0 and 1
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -32,8 +36,14 @@ class Evidence:
     """The first sample, with the float model's outputs."""
     labels: list[Array]
     """Of a few samples from all over the data, in twos; empty if it has none."""
-    samples: int
-    class_names: Sequence[str] | None
+    dataset: Dataset
+
+    def has_label(self, value: int) -> bool:
+        """Reads on through the data only while it has not found one."""
+        if any((label == value).any() for label in self.labels):
+            return True
+        batches = (batch.labels for batch in self.dataset.batches(_SCAN_BATCH))
+        return any(np.any(np.asarray(labels) == value) for labels in batches)
 
 
 class Reading:
@@ -52,6 +62,8 @@ class Reading:
         self.head: Head | None = head_of(
             layout.name, evidence.sample, options.yolo_head, bool(asked or self._boxes)
         )
+        if self._has_signed_labels():
+            self.layout = replace(layout, signed_labels=True)
 
     def fit(self, named: Sequence[str]) -> tuple[bool, ...]:
         """Greater for an output more likely to be the one that the user means."""
@@ -80,25 +92,65 @@ class Reading:
         for name in names:
             self._check(name, next_token)
         found: list[Metric] = []
+        class_names = evidence.dataset.class_names or (
+            ("-1", "1") if layout.signed_labels else None
+        )
         ks = {name: int(top[1]) for name in names if (top := TOP_K.fullmatch(name))}
         if next_token and wanted & set(NextToken.names):
             found.append(NextToken(layout))
         elif "token_accuracy" in wanted:
             ks["token_accuracy"] = 1
+        if ks or "f1" in wanted:
+            self._check_first_class()
         if ks or (task == "classification" and not self._multi_label()):
-            found.append(Accuracy(layout, ks, evidence.class_names))
+            found.append(Accuracy(layout, ks, class_names))
         classes = max(layout.channels, 2) if self._is_float else INTEGER_OUTPUT_CLASSES
         overlaps = [name for name in ("f1", "miou") if name in wanted]
         found += [Overlap(layout, name, classes, self._multi_label()) for name in overlaps]
         if wanted & set(Errors.names):
             found.append(Errors(layout))
         pooler = Pooler(layout, self._options.pooling)
-        embedding = (Cosine(pooler), Spearman(pooler), NeighbourRecall(pooler, evidence.samples))
+        embedding = (
+            Cosine(pooler),
+            Spearman(pooler),
+            NeighbourRecall(pooler, len(evidence.dataset)),
+        )
         found += [metric for metric in embedding if metric.names[0] in wanted]
         if self.head and (task == "detection" or "detection" in map(TASK_OF.get, names)):
             with_map, threshold = bool(wanted & set(MAP_NAMES)), self._options.score_threshold
-            found.append(Detection(self.head, threshold, with_map, evidence.class_names))
+            found.append(Detection(self.head, threshold, with_map, class_names))
         return found
+
+    def inferences(self, names: Sequence[str]) -> list[str]:
+        """What was worked out about this output for these metrics, as sentences."""
+        layout, tasks, found = self.layout, set(map(TASK_OF.get, names)), []
+        if self.head and "detection" in tasks and not self._options.yolo_head:
+            found.append(f"Its head is read as YOLO {self.head.kind} (--yolo-head).")
+        if "embedding" in tasks and len(self._rows) > 1:
+            found.append(f"Its tokens are pooled by {self._options.pooling} (--pooling).")
+        if tasks & {"classification", "token classification", "segmentation"}:
+            if layout.signed_labels:
+                found.append("The label -1 is the first class, and 1 the second.")
+            if layout.channels == 1 and self._is_float:
+                found.append(f"A value above {layout.threshold:g} chooses the second class.")
+        return found
+
+    def _has_signed_labels(self) -> bool:
+        """Beside a 0, the label -1 marks what is unlabelled. With no 0 it names a class."""
+        is_signed = all(x.dtype.kind in "if" and (np.abs(x) == 1).all() for x in self._labels)
+        if not (self._labels and is_signed and self.layout.channels <= 2):
+            return False
+        return self._evidence.has_label(-1) and not self._evidence.has_label(0)
+
+    def _check_first_class(self) -> None:
+        last, evidence = self.layout.channels - 1, self._evidence
+        fits = 1 < last < _MOST_CENTRED_CLASSES and self._labels and self._labels[0].size == 1
+        if fits and not evidence.has_label(last) and evidence.has_label(-1):
+            raise QtoolError(
+                f"The labels hold -1 and no {last}, and the output {self.layout.name!r} has "
+                f"{last + 1} classes. If -1 is the first class, count the labels from 0. If it "
+                "means unlabelled, remove those samples. --no-labels ignores all labels."
+            )
 
     def _check(self, name: str, next_token: bool) -> None:
         label_free = name in LABEL_FREE or (next_token and name == "token_accuracy")
@@ -146,7 +198,8 @@ class Reading:
             return "classification", ["f1"]
         if channels > 1 and label.size == channels and positions == 1 and set(values) <= {0, 1}:
             return "classification", ranked
-        names_classes = whole and (channels > 1 or not self._is_float or set(values) <= {0, 1, 255})
+        is_binary = self.layout.signed_labels or set(values) <= {0, 1, 255}
+        names_classes = whole and (channels > 1 or not self._is_float or is_binary)
         image = (
             self._output.ndim > 2 and positions > 1 and label.ndim > 1 and not self.layout.tokens
         )

@@ -20,6 +20,7 @@ class Task:
     metric_names: list[str] = field(default_factory=list)
     """Those to report; the first is the primary one."""
     metrics: list[Metric] = field(default_factory=list)
+    inferred: list[str] = field(default_factory=list)
 
 
 def choose_task(
@@ -47,6 +48,8 @@ def choose_task(
     reading = max(readings, key=lambda each: each.fit(named))
     task, implied = reading.inferred()
     names = list(dict.fromkeys([*(named if chosen else implied), *extra]))
+    if "mae" in names and "rmse" not in names:
+        names.append("rmse")  # it tells whether the float model only guesses
     if not set(names) <= set(implied) and (named or not task):
         task = TASK_OF.get(names[0], "classification")
     if reading.head:
@@ -54,11 +57,15 @@ def choose_task(
         layouts[reading.layout.name] = reading.layout.with_channels_at(
             reading.head.feature_axis, output
         )
+    inferred = reading.inferences(names)
+    if names and (inferred or not chosen or len(readings) > 1):
+        inferred.insert(0, f"The output {reading.layout.name!r} is judged as {task}.")
     return Task(
         name=task,
         output=reading.layout.name if task else None,
         metric_names=list(dict.fromkeys([*order, *names])),
         metrics=[*reading.metrics(task, names), *customs],
+        inferred=inferred,
     )
 
 

@@ -94,7 +94,9 @@ def measured_sqnr(model, quantized, data):
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
     model = perceptron(folder / "float.onnx", "weights")
-    qtool.quantize(model, folder / "int8.onnx", data=samples(64), activations="static")
+    qtool.quantize(
+        model, folder / "int8.onnx", data=samples(64), activations="static", allow_collapse=True
+    )
     return model, folder / "int8.onnx"
 
 
@@ -183,7 +185,9 @@ def test_an_output_of_class_numbers_is_judged_by_the_scores_behind_it(tmp_path):
     proto.graph.node.append(make_node("ArgMax", ["y"], ["best"], axis=1, keepdims=0))
     proto.graph.output[0].CopyFrom(make_tensor_value_info("best", onnx.TensorProto.INT64, ["n"]))
     onnx.save(proto, tmp_path / "float.onnx")
-    qtool.quantize(tmp_path / "float.onnx", tmp_path / "int8.onnx", data=samples(32))
+    qtool.quantize(
+        tmp_path / "float.onnx", tmp_path / "int8.onnx", data=samples(32), allow_collapse=True
+    )
     assert next(iter(costs(tmp_path / "float.onnx", tmp_path / "int8.onnx", samples(8)))) == "fc2"
 
 

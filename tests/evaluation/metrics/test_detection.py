@@ -75,4 +75,4 @@ def test_a_float_model_that_detects_nothing_cannot_pass_a_gate(tmp_path):
     scores = detector(tmp_path, yolo_head([[]]), yolo_head([[]])).scores()
     for gates in (Gates(max_drop=1), Gates(min_agreement=0.5)):
         with pytest.raises(QtoolError, match="detects nothing"):
-            judge_accuracy(gates, scores)
+            judge_accuracy(gates, scores, 1)

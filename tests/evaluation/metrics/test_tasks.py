@@ -7,7 +7,7 @@ from qtool.data.sources import open_dataset
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.options import EvalOptions
 from qtool.graph.load import load_model
-from tests.evaluation.kit import Echo, classifier, noisy, save_model, text_feeds
+from tests.evaluation.kit import Echo, classifier, noisy, save_model, score, text_feeds
 
 RNG = np.random.default_rng(0)
 
@@ -41,7 +41,7 @@ def test_unlabelled_logits_over_the_vocabulary_are_causal_unless_they_repeat(tmp
     weights = {"table": table, "head": np.roll(table, shift, 0).T}
     model = load_model(save_model(tmp_path / "m.onnx", nodes, feeds, {"logits": logits}, weights))
     comparison = Comparison(model, open_dataset(feeds, model.inputs))
-    assert comparison.score(comparison.run_float).task == task
+    assert score(comparison, comparison.run_float).task == task
 
 
 def test_mae_and_rmse(tmp_path):
@@ -135,6 +135,6 @@ def test_the_output_that_fits_the_labels_is_read(tmp_path):
 
     def top1(**options):
         comparison = Comparison(model, dataset, EvalOptions(**options))
-        return comparison.score(comparison.run_float).metrics["top1"].float
+        return score(comparison, comparison.run_float).metrics["top1"].float
 
     assert (top1(), top1(metric="top1"), top1(metric="top1", metric_output="features")) == (1, 1, 0)

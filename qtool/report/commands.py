@@ -1,0 +1,85 @@
+"""Commands for a report's advice. They repeat the run's own options, so they run as printed."""
+
+import dataclasses
+import os
+import shlex
+import subprocess
+from collections.abc import Iterator, Mapping
+
+from pydantic import JsonValue
+
+from qtool.data.options import DataOptions
+from qtool.evaluation.metrics.names import canonical, is_built_in
+from qtool.evaluation.options import EvalOptions
+from qtool.report.schema import Report
+
+Options = Mapping[str, JsonValue]
+
+_FLAGS = {"op_libraries": "--op-library", "output": "-o"}
+_NEGATIONS = {"per_channel": "--per-tensor"}
+_SEPARATORS = {"mean": ",", "std": ",", "columns": ",", "classes": ",", "resize": "x", "crop": "x"}
+
+
+def quantize_again(report: Report, **changes: JsonValue) -> str | None:
+    """The run's own command with these changes. None if the run was no `quantize` of files."""
+    if "output" not in report.options:
+        return None
+    return _command(["quantize", report.models.float.path], {**report.options, **changes})
+
+
+def evaluate(report: Report, **more: JsonValue) -> str | None:
+    """`eval` of the file that was written, on the same data. None if that was in memory."""
+    if report.data.source is None:
+        return None
+    kept = _options_of(report, DataOptions, EvalOptions)
+    if "eval_data" in report.options:
+        kept.pop("samples", None)  # it counted the calibration's
+    models = [report.models.float.path, report.models.quantized.path]
+    return _command(["eval", *models], {"data": report.data.source, **kept, **more})
+
+
+def profile(report: Report) -> str | None:
+    kept = _options_of(report, DataOptions) if report.data.source else {}
+    shared = {name: report.options.get(name) for name in ("threads", "backend", "op_libraries")}
+    options = {"data": report.data.source, **kept, **shared, "profile": True}
+    return _command(["bench", report.models.quantized.path], options)
+
+
+def inspect(report: Report) -> str | None:
+    libraries = {"op_libraries": report.options.get("op_libraries")}
+    return _command(["inspect", report.models.quantized.path], libraries)
+
+
+def as_flags(options: Options) -> str:
+    return _joined([word for item in options.items() for word in _words(*item)])
+
+
+def _options_of(report: Report, *groups: type) -> dict[str, JsonValue]:
+    names = {field.name for group in groups for field in dataclasses.fields(group)}
+    return {name: value for name, value in report.options.items() if name in names}
+
+
+def _command(start: list[str], options: Options) -> str | None:
+    metrics = list(_words("metric", options.get("metric")))[1::2]
+    if not all(":" in name or is_built_in(canonical(name)) for name in metrics):
+        return None  # a function that was passed in Python has no name on a command line
+    return f"qtool {_joined(start)} {as_flags(options)}".rstrip()
+
+
+def _words(name: str, value: JsonValue) -> Iterator[str]:
+    dashed = name.replace("_", "-")
+    flag = _FLAGS.get(name, f"--{dashed}")
+    if isinstance(value, bool):
+        yield flag if value else _NEGATIONS.get(name, f"--no-{dashed}")
+    elif isinstance(value, list) and name in _SEPARATORS:
+        yield from (flag, _SEPARATORS[name].join(map(str, value)))
+    elif isinstance(value, list):
+        yield from (word for item in value for word in _words(name, item))
+    elif isinstance(value, dict):
+        yield from _words(name, [f"{key}={item}" for key, item in value.items()])
+    elif value is not None:
+        yield from (flag, str(value))
+
+
+def _joined(words: list[str]) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
