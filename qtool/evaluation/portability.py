@@ -1,6 +1,6 @@
 """Where a quantized file gives the right results, judged from its own content."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +11,9 @@ from qtool.engine.survey import integer_layers
 from qtool.errors import some_of
 from qtool.graph.load import ModelFile
 from qtool.graph.passes.flatten import flatten
+from qtool.graph.passes.reductions import drops_axes, fusable_before
 from qtool.graph.query import constant, input_at, is_op
+from qtool.graph.shapes import infer_shapes
 from qtool.quantization import pairs
 
 _WEIGHTS, _WEIGHT_SCALE = 3, 4  # the inputs of QLinearConv and QLinearMatMul
@@ -31,6 +33,8 @@ def portability(file: ModelFile, saturating: Sequence[str] | None = None) -> lis
     flatten(model)
     if saturating is None:
         saturating = [name for name, (risky, _) in saturating_channels(model).items() if risky]
+    if any(map(drops_axes, model.graph.all_nodes())):
+        infer_shapes(model)
     nodes = list(model.graph.all_nodes())
     return [_saturation(saturating), _openvino(nodes), _batch(nodes)]
 
@@ -80,9 +84,22 @@ def _openvino(nodes: Sequence[ir.Node]) -> Finding:
             "OpenVINO 2026.5 gives wrong results with no error: it reads the per-channel scales "
             f"of {some_of(misread)} on the wrong axis. {fix}"
         )
+    elif misfused := [str(node.name) for node in _misfused_reductions(nodes)]:
+        text = (
+            "OpenVINO 2026.5 can give wrong results with no error: it misapplies the per-channel "
+            f"constants after {some_of(misfused)}. Quantize the float model again with this qtool."
+        )
     else:
-        text = "It holds no operator that OpenVINO 2026.5 is known to misread."
-    return Finding("openvino", not (misread or refused), text)
+        return Finding("openvino", True, "It holds nothing that OpenVINO is known to misread.")
+    return Finding("openvino", False, text)
+
+
+def _misfused_reductions(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
+    for quantizer in (node for node in nodes if is_op(node, "QuantizeLinear")):
+        if (fused := list(fusable_before(quantizer))) and drops_axes(fused[-1]):
+            constants = (constant(value) for node in fused[:-1] for value in node.inputs)
+            if any(values is not None and values.size > 1 for values in constants):
+                yield fused[-1]
 
 
 def _batch(nodes: Sequence[ir.Node]) -> Finding:

@@ -12,6 +12,7 @@ from qtool.graph.passes.gemm import normalise_gemms, normalise_matmuls
 from qtool.graph.passes.hard_swish import fuse_hard_swish
 from qtool.graph.passes.opset import upgrade_opset
 from qtool.graph.passes.pad import fold_pads
+from qtool.graph.passes.reductions import keep_reduced_axes
 from qtool.graph.shapes import infer_shapes
 
 VERSION = 1
@@ -35,6 +36,7 @@ def normalise(file: ModelFile) -> ir.Model:
         normalise_gemms,
         fold_affine,
         fuse_hard_swish,
+        keep_reduced_axes,
     ):
         editor = Editor(model)
         if rewrite(editor):

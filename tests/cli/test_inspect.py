@@ -103,6 +103,9 @@ QLINEAR_CONV = "e = QLinearConv (q, s, z, filters, {}, s, z)  y = DequantizeLine
         (QLINEAR_CONV.format("ws, wz"), 8, "openvino", "cannot load"),
         ("f = Flatten (q)  e = QLinearMatMul (f, s, z, w, ws, wz, s, z) "
          "y = DequantizeLinear (e, s, z)", 8, "openvino", "cannot load"),
+        ("m = ReduceMean <axes = [1, 2], keepdims = 0> (x)  u = Mul (m, ws) "
+         "e = QuantizeLinear (u, s, z)  y = DequantizeLinear (e, s, z)",
+         8, "openvino", "misapplies"),
         ("e, t, o = DynamicQuantizeLinear (x)  y = DequantizeLinear (e, t, o)",
          8, "batch", "depends on its batch"),
     ],

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from qtool.evaluation.portability import portability
+from qtool.graph.load import load_model
 from qtool.report.tables import left_in_float
 from tests.engine.models import parse
 from tests.quantization.kinds import KINDS, SAME, N, between_convs, images, rows
@@ -110,3 +112,15 @@ def test_the_report_gives_float_attention_its_share_of_the_work(tmp_path):
     attention, projections = 2 * 6 * 6 * 32, 2 * 6 * 32 * 32
     share = 100 * attention / (attention + projections)
     assert float(row[-1].rstrip("%")) == pytest.approx(share, abs=0.1)
+
+
+@pytest.mark.parametrize("opset", [17, 18])
+def test_a_smoothed_layer_after_pooled_tokens_has_a_form_that_openvino_reads(tmp_path, opset):
+    pool = "<axes=[1], keepdims=0>(x)" if opset < 18 else "<keepdims=0>(x, Axes)"
+    text = f"(float[N,6,32] x) => (float[N,32] y) {{ p = ReduceMean{pool} y = MatMul(p, W) }}"
+    sizes = np.geomspace(0.1, 10, 32, dtype=np.float32)
+    model = parse(text, opset, W=matrix(32, 32) / sizes[:, None], Axes=[1])
+    result = quantized(tmp_path, model, {"x": normal(N, 6, 32) * sizes}, activations="static")
+    assert (result.ops["Mul"], result.ops["Squeeze"]) == (1, 1)
+    assert all(finding.is_safe for finding in portability(load_model(result.path)))
+    assert result.sqnr_db() > 30
