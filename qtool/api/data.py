@@ -1,10 +1,18 @@
 """How the commands open data for a float model."""
 
-from qtool.data.dataset import Dataset
+import json
+import re
+from dataclasses import replace
+from functools import cache
+
+from qtool.data.dataset import Conventions, Dataset
+from qtool.data.masks import RunModel
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource, open_dataset
 from qtool.evaluation.options import EvalOptions
 from qtool.graph.load import ModelFile
+from qtool.graph.save import open_file_in_ort
+from qtool.runtime import OrtSession
 
 
 def open_data_for(
@@ -20,6 +28,40 @@ def open_data_for(
 
     The two are then read the same way, with their columns in the same order.
     """
-    return open_dataset(
-        source, file.inputs, data_options, outputs=file.outputs, with_labels=with_labels
+    known = like.conventions if like else Conventions()
+    beside = file.path.with_name("preprocessor_config.json")
+    known = replace(
+        known,
+        features=known.features or _feature_names(file),
+        preprocessor=beside if beside.is_file() else None,
     )
+    return open_dataset(
+        source,
+        file.inputs,
+        data_options,
+        outputs=file.outputs,
+        with_labels=with_labels,
+        known=known,
+        run_model=_runner(file, running),
+    )
+
+
+def _feature_names(file: ModelFile) -> tuple[str, ...]:
+    """From the model's metadata: a JSON list, or names with commas between them."""
+    text = file.model.metadata_props.get("feature_names", "").strip()
+    try:
+        names = json.loads(text) if text.startswith("[") else text.split(",")
+    except ValueError:  # as Python prints a list
+        names = re.findall("'([^']*)'", text)
+    return tuple(filter(None, (str(name).strip() for name in names)))
+
+
+def _runner(file: ModelFile, running: EvalOptions) -> RunModel:
+    """Loads the model only if it is run, and on the CPU, where every machine gets one answer."""
+
+    @cache
+    def session() -> OrtSession:
+        options = {"threads": running.threads, "op_libraries": running.op_libraries}
+        return open_file_in_ort(file, what="the float model", **options)
+
+    return lambda feeds: session().run(feeds)

@@ -48,6 +48,8 @@ def _section(title: str, *rows: tuple[str, Any, str]) -> list[Decorator]:
         if kind is None:
             choice = choices and click.Choice(choices, case_sensitive=False)
             settings = {"type": choice} if choice else {"is_flag": True}
+            if "/" in flag:  # neither of the two is the default
+                settings["default"] = None
         options.append(click.option(flag, cls=SectionOption, section=title, help=text, **settings))
     return options
 
@@ -63,6 +65,7 @@ data_options = grouped(
         ("--seed N", int, "Another subset for --samples. Default: 0."),
         ("--feeds", None, "Each file is one whole call of the model, and is never sliced."),
         ("--loader MODULE:FUNCTION", str, "Read the data with your own function."),
+        ("--padding INPUT=0|1", str, "A mask's value at padding, or none. Default: by the model."),
         ("--labels PATH", PATH, "Images' labels: a table, or a folder of YOLO files."),
         ("--no-labels", None, "Ignore the data's labels."),
         ("--classes FILE|A,B", str, "Class names in the model's order: a list, or a file."),
@@ -75,6 +78,7 @@ data_options = grouped(
         ("--crop N|HxW", ImageSize(), "Then keep the centre."),
         ("--letterbox", None, "Fit the whole image in the input, and pad with grey."),
         ("--interpolation", None, "The filter of a resize. Default: bilinear."),
+        ("--bit-depth N", int, "How many bits of a 16-bit image are in use, such as 12."),
         ("--pixel-range MAX", float, "Scale pixels to go from 0 to MAX. Default: 1."),
         ("--mean A,B,C", _NUMBERS, "Then subtract this from each of the model's channels."),
         ("--std A,B,C", _NUMBERS, "Then divide by this."),
@@ -87,6 +91,12 @@ data_options = grouped(
         ("--pairs", None, "Encode a pair's texts as one sample or two. Default: by the model."),
         ("--columns A,B", CommaList(str, "a,b"), "The text or feature columns, by name or from 1."),
         ("--label-column NAME", str, "The column of labels or scores."),
+        (
+            "--header/--no-header",
+            None,
+            "Whether a table has a header. Default: told from its rows.",
+        ),
+        ("--separator", None, "What separates a table's columns. Default: told from its rows."),
         ("--decimal", None, "The table's decimal mark. Default: told from its numbers."),
         ("--encoding NAME", str, "The encoding of text files. Default: utf-8."),
     ),

@@ -31,6 +31,8 @@ class ArrayReader(Reader):
         self.count = self._count()
         self.files = tuple({a.path for a in arrays.values() if isinstance(a, StoredArray)})
         self.group_size = 2 if _scores_pairs(arrays.get("labels"), self.count) else 1
+        if self.group_size == 2:
+            self.inferred = (f"Neighbouring samples of {where} are pairs that share a score.",)
 
     def read(self, indices: Sequence[int], size: int) -> Iterator[Batch]:
         columns = {name: _rows(column, indices, size) for name, column in self._columns.items()}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -69,11 +70,21 @@ def _test_data(files: Sequence[Path], inputs: Sequence[TensorSpec]) -> dict[str,
 def _tensor(path: Path) -> tuple[str, Array]:
     import onnx
 
-    try:
+    with _valid_tensor(path):
         proto = onnx.TensorProto.FromString(path.read_bytes())
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
-            raise ValueError("its values are in another file")
-        return proto.name, np.array(onnx.numpy_helper.to_array(proto))
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        raise QtoolError(f"{path} keeps its values in another file. Save it with them inside.")
+    with _valid_tensor(path):
+        values = onnx.numpy_helper.to_array(proto)
+    return proto.name, np.array(values)
+
+
+@contextmanager
+def _valid_tensor(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
     except Exception as error:  # protobuf and onnx raise many kinds for a damaged file
         raise QtoolError(
             f"{path} is not a valid ONNX tensor ({brief(error, 200)}). Copy it again."

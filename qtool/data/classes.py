@@ -1,5 +1,6 @@
 """Class names, and the model's output index for each."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.data.conform import listing
+from qtool.data.options import DataOptions
 from qtool.data.request import Request
 from qtool.data.textfiles import folded, numbered_lines, read_json
 from qtool.errors import QtoolError, suggestion
@@ -19,7 +21,7 @@ _WORDNET_LINE = re.compile(r"(n\d{8})\s+(.*)")
 class Classes:
     names: tuple[str, ...]
     origin: str
-    files: tuple[Path, ...] = ()
+    inferred: tuple[str, ...] = ()
 
     def indices(self, labels: Mapping[str, str]) -> dict[str, int]:
         """The index of each label. `labels` also says where each was first seen."""
@@ -47,7 +49,7 @@ class Classes:
         return indices
 
     def has_all(self, labels: Collection[str]) -> bool:
-        return set(labels) <= set(self.names)
+        return set(map(str.lower, labels)) <= set(map(str.lower, self.names))
 
 
 def known_classes(request: Request) -> Classes | None:
@@ -62,14 +64,25 @@ def known_classes(request: Request) -> Classes | None:
                 "model's order, with no title."
             )
         return classes
-    for given in filter(None, (options.tokenizer, options.preprocessor)):
-        path = (Path(given) if Path(given).is_dir() else Path(given).parent) / "config.json"
+    for path in _configs(options):
         content = read_json(path) if path.is_file() else None
         if isinstance(content, dict) and content.get("id2label"):
-            classes = Classes(_json_names(content, path), str(path), (path,))
+            inferred = f"The class names are those of {path}."
+            classes = Classes(_json_names(content, path), str(path), (inferred,))
             if request.fits_classes(len(classes.names)):
                 return classes
     return None
+
+
+def class_files(options: DataOptions) -> list[Path]:
+    """The files that may give class names."""
+    given = [Path(options.classes)] if isinstance(options.classes, str | os.PathLike) else []
+    return [path for path in (*given, *_configs(options)) if _is_file(path)]
+
+
+def _configs(options: DataOptions) -> list[Path]:
+    paths = map(Path, filter(None, (options.tokenizer, options.preprocessor)))
+    return [(path if path.is_dir() else path.parent) / "config.json" for path in paths]
 
 
 def _given(classes: object, encoding: str | None) -> Classes:
@@ -80,12 +93,12 @@ def _given(classes: object, encoding: str | None) -> Classes:
     if is_list and not _is_file(path):
         return Classes(tuple(name.strip() for name in str(classes).split(",")), "--classes")
     if path.suffix.lower() == ".json":
-        return Classes(_json_names(read_json(path), path), str(path), (path,))
+        return Classes(_json_names(read_json(path), path), str(path))
     names = tuple(line for _, line in numbered_lines(path, encoding))
     numbered = [found for name in names if (found := _NUMBERED_LINE.fullmatch(name))]
     if len(numbered) == len(names):
         names = _in_order({found[1]: found[2] for found in numbered}, path)
-    return Classes(names, str(path), (path,))
+    return Classes(names, str(path))
 
 
 def _is_file(path: Path) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qtool.errors import QtoolError, suggestion
-from qtool.signature import Array, Dimension, Feeds, TensorSpec
+from qtool.signature import Array, Dimension, TensorSpec
 
 FEEDS_HINT = "For a model with scalar or state inputs, save one file a call and pass --feeds."
 
@@ -80,7 +80,7 @@ def check_type(spec: TensorSpec, dtype: np.dtype[Any], where: str) -> None:
     if dtype == spec.dtype:
         return
     # Integers for a float input are usually raw pixels, which would give nonsense in silence.
-    to_float = "fbiu" if _is_mask(spec) else "fb"
+    to_float = "fbiu" if is_mask(spec.name) else "fb"
     accepted = {"O": "U", "b": "biu", "i": "biu", "u": "biu"}.get(spec.dtype.kind, to_float)
     if dtype.kind not in accepted:
         held = "Python objects, which qtool never unpickles," if dtype.hasobject else dtype
@@ -99,7 +99,7 @@ def converted(spec: TensorSpec, array: Array, names: Sequence[str], where: str) 
         bad, fault = result != array, f"a value that {spec.dtype} cannot hold"
     elif result.dtype.kind == "f":
         # An additive attention mask may hold minus infinity.
-        bad = ~(result < np.inf) if _is_mask(spec) else ~np.isfinite(result)
+        bad = ~(result < np.inf) if is_mask(spec.name) else ~np.isfinite(result)
         fault = f"NaN, infinity or a value too large for {spec.dtype}"
     else:
         return result
@@ -111,19 +111,11 @@ def converted(spec: TensorSpec, array: Array, names: Sequence[str], where: str) 
     return result
 
 
-def token_mask_of(feeds: Feeds) -> Array | None:
-    for name, array in feeds.items():
-        if is_attention_mask(name) and array.ndim == 2 and ((array == 0) | (array == 1)).all():
-            # A float mask of zeros alone is additive, and hides nothing.
-            additive = array.dtype.kind == "f" and not array.any()
-            return None if additive else array.astype(bool)
-    return None
-
-
 def is_attention_mask(name: str) -> bool:
+    """Whether made-up feeds should fill it with ones. Real data's masks are checked instead."""
     name = name.lower().split(":")[0]
     return name in ("mask", "masks") or name.endswith(("attention_mask", "attn_mask", "input_mask"))
 
 
-def _is_mask(spec: TensorSpec) -> bool:
-    return "mask" in spec.name.lower()
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()

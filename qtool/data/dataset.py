@@ -51,12 +51,34 @@ class Batch:
         return rows
 
 
+@dataclass(frozen=True)
+class Padding:
+    """An input of shape [samples, tokens] that marks padding."""
+
+    input: str
+    value: int | None
+    """0 or 1: what it holds at padding. With None, every position counts."""
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """Choices that must be the same for all the data of one model."""
+
+    features: tuple[str, ...] = ()
+    """The names of a table's feature columns, in the model's order."""
+    preprocessor: Path | None = None
+    """A preprocessor_config.json beside the model."""
+    bit_depth: int | None = None
+    padding: Padding | None = None
+
+
 class Dataset(ABC):
     """Samples in a fixed order, read as they are needed. It may be iterated many times."""
 
     class_names: tuple[str, ...] | None = None
     files: tuple[Path, ...] = ()
-    """What is read, so that no output overwrites it."""
+    """What is read, so that no output overwrites it. A folder stands for all that is in it."""
+    conventions: Conventions = Conventions()
     inferred: tuple[str, ...] = ()
     """A sentence for each thing that qtool worked out for itself, such as the label column."""
     group_size: int = 1

@@ -24,6 +24,7 @@ INDEX_NAMES = ("", "id", "idx", "index", "unnamed: 0")
 class Labels:
     values: Array
     classes: Classes | None = None
+    inferred: tuple[str, ...] = ()
 
 
 def label_names(request: Request) -> list[str]:
@@ -41,6 +42,19 @@ def label_column(table: Table, request: Request, names: Iterable[str]) -> int | 
 
 
 def read_labels(table: Table, column: int, request: Request) -> Labels:
+    if table.header and table.header[column] in table.nested:
+        raise QtoolError(
+            f"The labels in {table.path} are lists or objects. Give one label a row, save them "
+            "in an .npz, or pass --no-labels."
+        )
+    values, classes = _values(table, column, request)
+    inferred = classes.inferred if classes else ()
+    if request.options.label_column is None:
+        inferred = (f"The labels are {table.named([column])} of {table.path}.", *inferred)
+    return Labels(values, classes, inferred)
+
+
+def _values(table: Table, column: int, request: Request) -> tuple[Array, Classes | None]:
     cells = []
     first_seen: dict[str, str] = {}
     for row in table.rows():
@@ -57,7 +71,7 @@ def read_labels(table: Table, column: int, request: Request) -> Labels:
     # Classes may be called 1, 2, 3.
     if classes and (not numeric or classes.has_all(first_seen)):
         indices = classes.indices(first_seen)
-        return Labels(np.array([indices[cell] for cell in cells], np.int64), classes)
+        return np.array([indices[cell] for cell in cells], np.int64), classes
     if not numeric:
         raise QtoolError(
             f"The labels in {table.path} are names ({listing(first_seen)}), and the model does not "
@@ -68,4 +82,4 @@ def read_labels(table: Table, column: int, request: Request) -> Labels:
     numbers = {cell: required_number(cell, style, where) for cell, where in first_seen.items()}
     whole = all(number.is_integer() and abs(number) < 2**53 for number in numbers.values())
     values = np.array([numbers[cell] for cell in cells], np.int64 if whole else np.float64)
-    return Labels(values, classes)
+    return values, classes

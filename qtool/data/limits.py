@@ -17,10 +17,18 @@ MAX_IMAGE_PIXELS = 1 << 27
 
 def check_expansion(path: Path, members: Sequence[zipfile.ZipInfo], fix: str) -> None:
     if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
-        raise ValueError("it uses a compression that NumPy does not write")
+        raise QtoolError(f"{path} uses a compression that NumPy does not write. {fix}")
     unpacked = sum(member.file_size for member in members)
     if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * path.stat().st_size):
         raise QtoolError(
             f"{path} unpacks to {unpacked >> 30} GiB, over the limit of {MAX_EXPANSION} "
             f"times its size. {fix}"
+        )
+
+
+def check_pixels(path: Path, size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MAX_IMAGE_PIXELS:
+        raise QtoolError(
+            f"{path} needs {size[0]}x{size[1]} pixels; the limit is {MAX_IMAGE_PIXELS:,}. "
+            "Shrink or remove it."
         )

@@ -1,5 +1,6 @@
 """Samples from the user's own Python: a `--loader` function, or any iterable given to the API."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +28,12 @@ class LoaderItems:
     def __iter__(self) -> Iterator[Any]:
         items = hooks.resolve(self.name, "--loader")(self.path)
         return iter([items] if isinstance(items, Mapping | np.ndarray) else items)
+
+    def source_files(self) -> list[Path]:
+        """The function's file, once it has been imported."""
+        where = self.name.rpartition(":")[0]
+        file = where if where.endswith(".py") else getattr(sys.modules.get(where), "__file__", None)
+        return [Path(file)] if file else []
 
 
 class ItemReader(Reader):

@@ -8,7 +8,7 @@ import math
 import struct
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -36,7 +36,7 @@ class StoredArray:
         return replace(self, shape=(1, *self.shape))
 
     def whole(self) -> Array:
-        with _readable(self.path), self._open(skipping=False) as stream:
+        with self._open(skipping=False) as stream:
             values = self._read(stream, math.prod(self.shape))
         return values.reshape(self.shape, order="F" if self.fortran_order else "C")
 
@@ -48,7 +48,7 @@ class StoredArray:
             yield from (array[list(chunk)] for chunk in chunks)
             return
         row_items = math.prod(self.shape[1:])
-        with _readable(self.path), self._open(skipping=len(indices) < self.shape[0]) as stream:
+        with self._open(skipping=len(indices) < self.shape[0]) as stream:
             start = stream.tell()
             for chunk in chunks:
                 adjacent = chunk[-1] - chunk[0] + 1 == len(chunk)
@@ -56,7 +56,7 @@ class StoredArray:
                 for first, count in (
                     [(chunk[0], len(chunk))] if adjacent else [(i, 1) for i in chunk]
                 ):
-                    _skip_to(stream, start + first * row_items * self.dtype.itemsize)
+                    self._skip_to(stream, start + first * row_items * self.dtype.itemsize)
                     parts.append(self._read(stream, count * row_items))
                 values = parts[0] if adjacent else np.concatenate(parts)
                 yield values.reshape(len(chunk), *self.shape[1:])
@@ -70,22 +70,38 @@ class StoredArray:
                 "which qtool never unpickles. Save arrays of numbers; "
                 "put samples of different shapes in a folder, one file each."
             )
-        with self.path.open("rb") as file:
-            if self.member is None:
-                file.seek(self.header_bytes)
-                yield file
-                return
-            with zipfile.ZipFile(file) as archive:
-                info = archive.getinfo(self.member)
+        with ExitStack() as stack:
+            with _readable(self.path):
+                stream: IO[bytes] = stack.enter_context(self.path.open("rb"))
+            start = self.header_bytes
+            if self.member is not None:
+                with _readable(self.path):
+                    archive = stack.enter_context(zipfile.ZipFile(stream))
+                    info = archive.getinfo(self.member)
                 if skipping and info.compress_type == zipfile.ZIP_STORED:
                     # zipfile reads all that it skips, for a checksum. Go straight to the bytes.
-                    file.seek(info.header_offset + 26)
-                    file.seek(sum(struct.unpack("<HH", file.read(4))) + self.header_bytes, 1)
-                    yield file
-                    return
-                with archive.open(info) as member:
-                    member.seek(self.header_bytes)
-                    yield member
+                    self._skip_to(stream, info.header_offset + 26)
+                    lengths = struct.unpack("<HH", self._bytes(stream, 4))
+                    start += stream.tell() + sum(lengths)
+                else:
+                    with _readable(self.path):
+                        stream = stack.enter_context(archive.open(info))
+            self._skip_to(stream, start)
+            yield stream
+
+    def _skip_to(self, stream: IO[bytes], position: int) -> None:
+        # zipfile unpacks what it skips, in far larger blocks than these.
+        while isinstance(stream, zipfile.ZipExtFile) and stream.tell() + _READ_BYTES < position:
+            self._bytes(stream, _READ_BYTES)
+        with _readable(self.path):
+            stream.seek(position)
+
+    def _bytes(self, stream: IO[bytes], count: int) -> bytes:
+        with _readable(self.path):
+            content = stream.read(count)
+        if len(content) < count:
+            raise _damaged(self.path, "it ends early")
+        return content
 
     def _read(self, stream: IO[bytes], items: int) -> Array:
         size = items * self.dtype.itemsize
@@ -98,60 +114,65 @@ class StoredArray:
         content = np.empty(size, np.uint8)
         for at in range(0, size, _READ_BYTES):
             wanted = min(_READ_BYTES, size - at)
-            content[at : at + wanted] = np.frombuffer(stream.read(wanted), np.uint8, wanted)
+            content[at : at + wanted] = np.frombuffer(self._bytes(stream, wanted), np.uint8)
         return content.view(self.dtype)
 
 
 def stored_arrays(path: Path) -> dict[str, StoredArray]:
     """The arrays of an .npz by name, or an .npy's as `arr_0`. Only their headers are read."""
-    with _readable(path), path.open("rb") as file:
-        start = file.read(24)
-        file.seek(0)
+    with ExitStack() as stack:
+        with _readable(path):
+            file = stack.enter_context(path.open("rb"))
+            start = file.read(24)
+            file.seek(0)
         if start.startswith(npy_format.MAGIC_PREFIX):
             return {"arr_0": _header(path, None, file, path.stat().st_size)}
         if start.startswith(b"version https://git-lfs"):
             raise QtoolError(f"{path} is a Git LFS pointer, not data. Run `git lfs pull`.")
-        with zipfile.ZipFile(file) as archive:
-            members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
-            limits.check_expansion(
-                path, members, "If it is real data, save it with numpy.savez, uncompressed."
-            )
-            arrays = {}
-            for member in members:
-                with archive.open(member) as stream:
-                    name = member.filename
-                    arrays[name[:-4]] = _header(path, name, stream, member.file_size)
-            return arrays
-
-
-def _skip_to(stream: IO[bytes], position: int) -> None:
-    # zipfile unpacks what it skips, in far larger blocks than these.
-    while isinstance(stream, zipfile.ZipExtFile) and stream.tell() + _READ_BYTES < position:
-        if not stream.read(_READ_BYTES):
-            raise EOFError("it ends early")
-    stream.seek(position)
+        with _readable(path):
+            archive = stack.enter_context(zipfile.ZipFile(file))
+        members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
+        limits.check_expansion(
+            path, members, "If it is real data, save it with numpy.savez, uncompressed."
+        )
+        arrays = {}
+        for member in members:
+            with _readable(path):
+                stream = archive.open(member)
+            with stream:
+                name = member.filename
+                arrays[name[:-4]] = _header(path, name, stream, member.file_size)
+        return arrays
 
 
 def _header(path: Path, member: str | None, stream: IO[bytes], size: int) -> StoredArray:
-    old = npy_format.read_magic(stream) == (1, 0)
-    read = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
-    shape, fortran_order, dtype = read(stream)
+    with _readable(path):
+        old = npy_format.read_magic(stream) == (1, 0)
+        read = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
+        shape, fortran_order, dtype = read(stream)
     needed = math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or (not dtype.hasobject and needed > size - stream.tell()):
-        raise ValueError(f"it holds fewer values than its shape {list(shape)} needs")
+        raise _damaged(path, f"it holds fewer values than its shape {list(shape)} needs")
+    if dtype.subdtype or not dtype.itemsize:
+        raise _damaged(path, f"NumPy writes no array of the type {dtype}")
     return StoredArray(path, member, shape, dtype, fortran_order, stream.tell())
 
 
 @contextmanager
 def _readable(path: Path) -> Iterator[None]:
+    """For calls of zipfile and NumPy alone, which raise many kinds for a damaged file."""
     try:
         yield
-    except (QtoolError, MemoryError):
+    except MemoryError:
         raise
     except (FileNotFoundError, PermissionError) as error:
         raise QtoolError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except Exception as error:  # zipfile, zlib and NumPy's header parser raise many kinds
-        raise QtoolError(
-            f"{path} is not a valid .npy or .npz file ({brief(error, 200)}). "
-            "It may be truncated: save or copy it again."
-        ) from error
+    except Exception as error:
+        raise _damaged(path, brief(error, 200)) from error
+
+
+def _damaged(path: Path, why: str) -> QtoolError:
+    return QtoolError(
+        f"{path} is not a valid .npy or .npz file ({why}). "
+        "It may be truncated: save or copy it again."
+    )

@@ -17,9 +17,13 @@ _PATTERNS = {
     for style, (mark, groups) in _MARKS.items()
 }
 _TO_PYTHON = {style: str.maketrans(mark, ".", groups) for style, (mark, groups) in _MARKS.items()}
+TRUTH_VALUES = {"false": 0, "true": 1}
 
 
 def parse_number(cell: str, style: Decimal) -> float | None:
+    if cell.isalpha():
+        truth = TRUTH_VALUES.get(cell.lower())
+        return None if truth is None else float(truth)
     if not cell.isascii():
         cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
     if not _PATTERNS[style].fullmatch(cell):
@@ -28,8 +32,14 @@ def parse_number(cell: str, style: Decimal) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def any_number(cell: str) -> float | None:
+    """In whichever style can read it."""
+    value = parse_number(cell, "point")
+    return parse_number(cell, "comma") if value is None else value
+
+
 def is_number(cell: str) -> bool:
-    return any(parse_number(cell, style) is not None for style in _MARKS)
+    return any_number(cell) is not None
 
 
 def required_number(cell: str, style: Decimal, where: str) -> float:

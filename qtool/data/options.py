@@ -1,6 +1,7 @@
 """How to read data. This module stays light, since `--help` imports it."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -13,6 +14,7 @@ ChannelOrder = Literal["rgb", "bgr"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Pairs = Literal["joint", "separate"]
 Decimal = Literal["point", "comma"]
+Separator = Literal["comma", "semicolon", "tab", "bar", "space"]
 Size = int | tuple[int, int]
 """One side, or height and width."""
 
@@ -22,6 +24,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "interpolation": get_args(Interpolation),
     "pairs": get_args(Pairs),
     "decimal": get_args(Decimal),
+    "separator": get_args(Separator),
 }
 MAX_TOKENS = 1 << 20
 
@@ -34,6 +37,7 @@ class DataOptions:
     seed: int = 0
     feeds: bool = False
     loader: str | None = None
+    padding: str | None = None
 
     labels: StrPath | None = None
     no_labels: bool = False
@@ -45,6 +49,7 @@ class DataOptions:
     crop: Size | None = None
     letterbox: bool = False
     interpolation: Interpolation | None = None
+    bit_depth: int | None = None
     pixel_range: float | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
@@ -56,6 +61,8 @@ class DataOptions:
 
     columns: Sequence[str] | None = None
     label_column: str | None = None
+    header: bool | None = None
+    separator: Separator | None = None
     decimal: Decimal | None = None
     encoding: str | None = None
 
@@ -80,6 +87,10 @@ class DataOptions:
         for field, choices in CHOICES.items():
             if (value := getattr(self, field)) is not None:
                 check_choice(_flag(field), value, choices)
+        if self.bit_depth not in (None, *range(1, 17)):
+            raise QtoolError(f"--bit-depth must be from 1 to 16, not {self.bit_depth}.")
+        if self.padding is not None and not re.fullmatch("none|.+=[01]", self.padding):
+            raise QtoolError(f"--padding takes INPUT=0, INPUT=1 or none, not {self.padding!r}.")
         if (self.max_length or 0) > MAX_TOKENS:
             raise QtoolError(f"--max-length must be at most {MAX_TOKENS}.")
 

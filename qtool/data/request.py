@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qtool.data.dataset import Conventions
 from qtool.data.options import DataOptions
 from qtool.signature import TensorSpec
 
@@ -12,6 +13,8 @@ class Request:
     outputs: tuple[TensorSpec, ...]
     options: DataOptions
     with_labels: bool
+    known: Conventions
+    """What the model states, or what its other data has settled."""
 
     @property
     def score_widths(self) -> list[int | None]:

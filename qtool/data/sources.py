@@ -5,17 +5,20 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qtool.data import masks
 from qtool.data.array_folder import open_array_folder
 from qtool.data.arrays import ArrayReader
 from qtool.data.calls import TEST_DATA_INPUT, CallReader
+from qtool.data.classes import class_files
 from qtool.data.conform import listing
-from qtool.data.dataset import Dataset
+from qtool.data.dataset import Conventions, Dataset, Padding
 from qtool.data.folders import files_under, suffix_of
 from qtool.data.loader import ItemReader, LoaderItems
 from qtool.data.npy import stored_arrays
@@ -44,24 +47,57 @@ def open_dataset(
     *,
     outputs: Sequence[TensorSpec] = (),
     with_labels: bool = True,
+    known: Conventions | None = None,
+    run_model: masks.RunModel | None = None,
 ) -> Dataset:
     """`outputs` tell how many classes there are, and an embedder from a classifier of pairs.
 
     A job that needs no labels passes `with_labels=False`, and no fault in them stops it.
+    `run_model` lets a mask be checked; without it, only the name `attention_mask` is trusted.
     """
     options = options or DataOptions()
     if isinstance(source, Dataset):
         return _sampled(source, options)
     if not inputs:
         raise QtoolError("The model has no inputs, so it takes no data.")
-    request = Request(tuple(inputs), tuple(outputs), options, with_labels and not options.no_labels)
+    with_labels = with_labels and not options.no_labels
+    request = Request(tuple(inputs), tuple(outputs), options, with_labels, known or Conventions())
     if isinstance(source, str | os.PathLike):
         reader = _open_path(Path(source), request)
     else:
         reader = _open_memory(source, request)
     if not reader.count:
         raise QtoolError(f"{reader.where} holds no samples. Give at least one.")
+    reader.files = tuple(dict.fromkeys((*reader.files, *_named_by(options))))
+    padding = _padding(reader, request, run_model)
+    reader.conventions = replace(reader.conventions, padding=padding)
     return _sampled(StreamedDataset(reader, inputs), options)
+
+
+def _named_by(options: DataOptions) -> list[Path]:
+    """These are the user's inputs even to a job that has no use for them."""
+    named = [Path(path) for path in (options.labels, options.preprocessor) if path]
+    return [*filter(Path.is_file, named), *class_files(options)]
+
+
+def _padding(reader: Reader, request: Request, run: masks.RunModel | None) -> Padding | None:
+    """Found before any subset is taken, so that every shard and every worker has the same."""
+    given, padding = request.options.padding, request.known.padding
+    if given is not None:
+        padding = masks.given_padding(given, request.inputs)
+    elif padding is None and masks.may_have_mask(request.inputs):
+        (first,) = StreamedDataset(reader, request.inputs, [0]).batches(1)
+        padding, how = masks.find_padding(first.feeds, request.inputs, run)
+        reader.inferred += how
+        if run and padding and padding.value is None and not reader.made_masks:
+            masks.warn_of_unknown_sense(padding.input)
+    for name in reader.made_masks:
+        if padding not in (Padding(name, 0), Padding(name, 1)) and not masks.is_conventional(name):
+            raise QtoolError(
+                f"Cannot tell whether the model wants 0 or 1 in {name!r} at padding. "
+                f"Say which with --padding {name}=0 or --padding {name}=1, or use --loader."
+            )
+    return padding
 
 
 def _open_memory(source: Any, request: Request) -> Reader:
@@ -80,7 +116,7 @@ def _open_path(path: Path, request: Request) -> Reader:
     if options.loader:
         items = LoaderItems(options.loader, path)
         reader = ItemReader(items, request, f"--loader {options.loader}")
-        reader.files = (path,)
+        reader.files = (path, *items.source_files())
         return reader
     if not path.exists():
         raise QtoolError(f"The data {path} does not exist. Check the path.")
@@ -114,10 +150,14 @@ def _open_folder(folder: Path, request: Request) -> Reader:
             test_sets[found[1] or folder.name].append(folder / name)
     if test_sets:
         return CallReader(test_sets, request, str(folder))
-    from qtool.data.images.prepare import IMAGE_SUFFIXES
+    from qtool.data.images.decode import IMAGE_SUFFIXES
 
     arrays = [name for name in names if suffix_of(name) in _ARRAY_SUFFIXES]
-    if len(arrays) <= sum(suffix_of(name) in IMAGE_SUFFIXES for name in names):
+    images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES]
+    if arrays and images:
+        fewer = listing(min(arrays, images, key=len), 3)
+        _log.warning("%s has both images and arrays. The fewer are left out: %s.", folder, fewer)
+    if len(arrays) <= len(images):
         return _open_images(folder, names, request, folder)
     if request.options.feeds:
         return CallReader({name: [folder / name] for name in arrays}, request, str(folder))
@@ -127,7 +167,7 @@ def _open_folder(folder: Path, request: Request) -> Reader:
 
 def _open_images(folder: Path, names: Sequence[str], request: Request, given: Path) -> Reader:
     # Pillow and pydantic take a while to import, and arrays need neither.
-    from qtool.data.images.prepare import IMAGE_SUFFIXES
+    from qtool.data.images.decode import IMAGE_SUFFIXES
     from qtool.data.images.reader import ImageReader
 
     images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES]

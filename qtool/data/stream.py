@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data import conform
-from qtool.data.dataset import Batch, Dataset
+from qtool.data import conform, masks
+from qtool.data.dataset import Batch, Conventions, Dataset
 from qtool.data.labels import Labels
 from qtool.signature import Array, TensorSpec
 
@@ -27,9 +27,12 @@ class Reader(ABC):
     count: int
     files: tuple[Path, ...] = ()
     inferred: tuple[str, ...] = ()
+    conventions: Conventions = Conventions()
     class_names: tuple[str, ...] | None = None
     group_size: int = 1
     whole_calls: bool = False
+    made_masks: tuple[str, ...] = ()
+    """The inputs that the reader fills itself, with 0 at padding."""
     labels: Array | None = None
     """Of all samples, where they come from a table."""
 
@@ -39,9 +42,9 @@ class Reader(ABC):
 
     def use_labels(self, labels: Labels) -> None:
         self.labels = labels.values
+        self.inferred += labels.inferred
         if labels.classes:
             self.class_names = labels.classes.names
-            self.files += labels.classes.files
 
     def identities(self, indices: Sequence[int]) -> Iterator[bytes] | None:
         """Bytes that stand for each sample, where they are cheaper or steadier than its feeds."""
@@ -57,7 +60,8 @@ class StreamedDataset(Dataset):
         self._indices = range(reader.count) if indices is None else indices
         self._fingerprint: str | None = None
         self.files = reader.files
-        self.inferred = reader.inferred
+        self.inferred = tuple(dict.fromkeys(reader.inferred))
+        self.conventions = reader.conventions
         self.class_names = reader.class_names
         self.group_size = reader.group_size
 
@@ -87,12 +91,13 @@ class StreamedDataset(Dataset):
             if fixed and batch.count < fixed:
                 rows = np.arange(fixed) % batch.count
                 batch = replace(batch, feeds={name: a[rows] for name, a in batch.feeds.items()})
-            mask = conform.token_mask_of(batch.feeds) if batch.token_mask is None else None
-            if mask is not None:
+            mask = masks.token_mask(batch.feeds, self.conventions.padding)
+            if mask is not None and batch.token_mask is None:
                 batch = replace(batch, token_mask=mask if batch.whole_call else mask[: batch.count])
             yield batch
 
     def _pieces(self, size: int) -> Iterator[Batch]:
+        padding = self.conventions.padding
         for piece in self._reader.read(self._indices, size):
             feeds = {
                 spec.name: conform.converted(
@@ -100,6 +105,10 @@ class StreamedDataset(Dataset):
                 )
                 for spec in self._inputs
             }
+            if padding and padding.value == 1 and padding.input in self._reader.made_masks:
+                feeds[padding.input] = (feeds[padding.input] == 0).astype(
+                    feeds[padding.input].dtype
+                )
             yield replace(piece, feeds=feeds)
 
     def _contents(self) -> Iterator[bytes]:

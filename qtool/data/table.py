@@ -1,35 +1,20 @@
 """CSV, TSV and JSON Lines files as rows of text, however they were saved."""
 
-import csv
 import json
-import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from qtool.data.conform import listing
-from qtool.data.numbers import decimal_style
+from qtool.data.delimited import DelimitedFile, Row
+from qtool.data.numbers import decimal_style, is_number
 from qtool.data.options import DataOptions, Decimal
-from qtool.data.textfiles import folded, lines_of, numbered_lines, parse_json, read_json
+from qtool.data.textfiles import folded, numbered_lines, parse_json, read_json
 from qtool.errors import QtoolError, suggestion
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES)
 
-_LEADING_ROWS = 40
-_DELIMITERS = "\t;,|"
 _TOTAL_NAMES = ("total", "totals", "grand_total", "sum")
-_QUOTED_CELL = re.compile(r'"([^"]|"")*"')
-csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
-
-
-@dataclass(frozen=True)
-class Row:
-    line: int
-    cells: list[str]
-    """Stripped of spaces."""
 
 
 class Table:
@@ -40,44 +25,40 @@ class Table:
         path: Path,
         options: DataOptions,
         names: Collection[str],
-        is_data: Callable[[list[str]], bool] | None = None,
+        is_value: Callable[[str], bool] = is_number,
     ) -> None:
-        """The header is the leading row with most of `names`. Rows above it are titles.
-
-        Where `is_data` can tell a data row by its cells, the header may be missing or unnamed.
-        """
+        """`names` are those that a header may have. `is_value` knows a cell of data."""
         self.path = path
         self._options = options
-        self._is_json = path.suffix.lower() in JSON_SUFFIXES
-        self._delimiter = "\t" if path.suffix.lower() in (".tsv", ".tab") else ","
-        self._quoted = True
-        self._first_line = 0
-        self.header: list[str] = []
-        if self._is_json:
-            keys = (key for _, record in islice(self._records(), _LEADING_ROWS) for key in record)
-            self.header = list(dict.fromkeys(keys))
-            self.width = len(self.header)
+        self._file: DelimitedFile | None = None
+        self.inferred: list[str] = []
+        self.nested: set[str] = set()
+        """The JSON fields that hold lists or objects."""
+        if path.suffix.lower() in JSON_SUFFIXES:
+            keys: dict[str, object] = {}
+            for _, record in self._records():
+                keys |= record
+                self.nested |= {k for k, value in record.items() if isinstance(value, list | dict)}
+            self.header, self.width = list(keys), len(keys)
         else:
-            known = set(map(folded, names))
-            self._choose_dialect(known)
-            self._find_header(known, is_data)
+            file = self._file = DelimitedFile(path, options, names, is_value)
+            self.header, self.width, self.inferred = file.header, file.width, file.inferred
         if next(self.rows(), None) is None:
             raise QtoolError(f"{path} holds no samples. Give at least one row of data.")
 
     def rows(self) -> Iterator[Row]:
         """Data rows, each with `width` cells."""
-        if self._is_json:
+        if self._file is None:
             for line, record in self._records():
-                yield Row(line, [record.get(key, "") for key in self.header])
+                yield Row(line, [_json_cell(record.get(key)) for key in self.header])
             return
         row = None
-        for row in self._split(self._delimiter, quoted=self._quoted):
-            if row.line < self._first_line:
-                continue
+        for row in self._file.rows():
             if any(row.cells[self.width :]):
                 raise QtoolError(
-                    f"{self.place(row)} has {_width(row)} fields, but the table has {self.width} "
-                    f"columns. Put quotes around a field that holds {self._delimiter!r}."
+                    f"{self.place(row)} has {row.width} fields, but the table has {self.width} "
+                    f"columns. Put quotes around a field that holds a {self._file.separator}, "
+                    "and remove any title."
                 )
             yield Row(row.line, (row.cells + [""] * self.width)[: self.width])
         if row and self.width > 1 and folded(row.cells[0]).rstrip(":") in _TOTAL_NAMES:
@@ -120,6 +101,11 @@ class Table:
     def columns_in_words(self) -> str:
         return listing(self.header) if self.header else f"{self.width} columns and no header"
 
+    def named(self, columns: Sequence[int]) -> str:
+        """Such as `the columns 'a', 'b'`."""
+        names = [self.header[column] if self.header else column + 1 for column in columns]
+        return f"the column{'s' * (len(names) > 1)} {listing(names, 40)}"
+
     def place(self, row: Row, column: int | None = None) -> str:
         unit = "record" if self.path.suffix.lower() == ".json" else "line"
         where = f"{self.path}, {unit} {row.line}"
@@ -134,83 +120,15 @@ class Table:
             for column in columns
             if not row.cells[column].isdecimal()
         )
-        return self._options.decimal or decimal_style(cells, commas_likely=self._delimiter == ";")
+        if self._options.decimal:
+            return self._options.decimal
+        commas_likely = self._file is not None and self._file.separator == "semicolon"
+        style = decimal_style(cells, commas_likely=commas_likely)
+        if style == "comma":
+            self.inferred.append(f"The numbers of {self.path} have decimal commas.")
+        return style
 
-    def _choose_dialect(self, known: set[str]) -> None:
-        lines = numbered_lines(self.path, self._options.encoding)
-        leading = [line for _, line in islice(lines, _LEADING_ROWS)]
-
-        def merit(delimiter: str) -> tuple[int, int]:
-            rows = [_split_line(line, delimiter) for line in leading]
-            named = max((len(known.intersection(map(folded, row))) for row in rows), default=0)
-            return named, sum(len(row) > 1 for row in rows)
-
-        # On a tie the earlier one wins: commas also stand in sentences and in numbers.
-        best = max(_DELIMITERS, key=merit)
-        if self.path.suffix.lower() == ".txt" and 2 * merit(best)[1] < len(leading):
-            best = " "
-        is_one_column = bool(leading) and merit(best)[0] == 1 and folded(leading[0]) in known
-        if merit(best)[1] and not is_one_column:
-            self._delimiter = best
-        self._quoted = self._delimiter != "\t" or self._tabs_are_quoted()
-
-    def _tabs_are_quoted(self) -> bool:
-        """Spreadsheets quote a TSV's fields as in CSV; most scripts leave quotes as they come."""
-        cells = (cell for row in self._split("\t", quoted=False) for cell in row.cells)
-        if all('"' not in cell or _QUOTED_CELL.fullmatch(cell) for cell in cells):
-            return True
-
-        def misfits(quoted: bool) -> int:
-            widths = Counter(len(row.cells) for row in self._split("\t", quoted=quoted))
-            return widths.total() - max(widths.values(), default=0)
-
-        try:
-            return misfits(quoted=True) < misfits(quoted=False)
-        except QtoolError:
-            return False
-
-    def _find_header(self, known: set[str], is_data: Callable[[list[str]], bool] | None) -> None:
-        leading = list(islice(self._split(self._delimiter, quoted=self._quoted), _LEADING_ROWS))
-        data = [row for row in leading if is_data and is_data(row.cells)]
-        self.width = _width(data[0]) if data else max(map(_width, leading), default=0)
-
-        def named(row: Row) -> int:
-            return len(known.intersection(map(folded, row.cells)))
-
-        if data:
-            self._first_line = data[0].line
-            above = [row for row in leading if row.line < data[0].line]
-            candidates = [row for row in above if named(row) or _width(row) >= self.width]
-        else:
-            candidates = [row for row in leading if named(row) or is_data]
-        if candidates:
-            header = max(candidates, key=lambda row: (named(row), sum(map(bool, row.cells))))
-            self.width = _width(header)
-            self.header = header.cells[: self.width]
-            self._first_line = header.line + 1
-
-    def _split(self, delimiter: str, *, quoted: bool) -> Iterator[Row]:
-        lines = (line.rstrip(" \n") + "\n" for line in lines_of(self.path, self._options.encoding))
-        reader = csv.reader(
-            lines,
-            delimiter=delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        line = 1
-        try:
-            for cells in reader:
-                if any(cells := [cell.strip() for cell in cells]):
-                    yield Row(line, cells)
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise QtoolError(
-                f"{self.path}, line {line} has a stray quote or an endless field ({error}). "
-                'Put quotes around the whole field and double those inside it ("").'
-            ) from error
-
-    def _records(self) -> Iterator[tuple[int, dict[str, str]]]:
+    def _records(self) -> Iterator[tuple[int, dict[str, object]]]:
         lines = numbered_lines(self.path, self._options.encoding)
         if next(lines, (0, ""))[1].startswith("["):
             records: Iterable[tuple[int, object]] = enumerate(
@@ -226,23 +144,16 @@ class Table:
                 raise QtoolError(
                     f'{self.path}: record {number} is not an object, such as {{"text": "..."}}.'
                 )
-            yield number, {folded(key): _json_cell(value) for key, value in record.items()}
+            fields = {folded(key): value for key, value in record.items()}
+            if len(fields) < len(record):
+                raise QtoolError(
+                    f"{self.path}: record {number} has two fields whose names differ only in case "
+                    f"or spacing: {listing(record)}. Rename one."
+                )
+            yield number, fields
 
 
 def _json_cell(value: object) -> str:
-    if isinstance(value, bool):
-        return str(int(value))
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
     # JSON can spell half of a surrogate pair, which is not text.
     return text.strip().encode(errors="replace").decode()
-
-
-def _split_line(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return []
-
-
-def _width(row: Row) -> int:
-    return max(index for index, cell in enumerate(row.cells, 1) if cell)

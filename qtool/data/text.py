@@ -42,7 +42,8 @@ class TextReader(Reader):
         self._path = path
         self._encoding = request.options.encoding
         self._encoder = TextEncoder(tokenizer, request.inputs)
-        self.files = (path, self._encoder.path)
+        self.files = (path, *self._encoder.files)
+        self.made_masks = self._encoder.masks
         self._table, self._columns, label = _open_table(path, request)
         self.group_size = 2 if len(self._columns) == 2 and _embeds_separately(request) else 1
         self.count = sum(1 for _ in self._texts())
@@ -53,6 +54,7 @@ class TextReader(Reader):
             self.labels = self.labels.astype(np.float64).repeat(2)
         predicts_tokens = _predicts_tokens(request, self._encoder.vocabulary_size)
         self._ids_are_labels = request.with_labels and predicts_tokens
+        self.inferred = (*self._choices(request), *self.inferred)
 
     def read(self, indices: Sequence[int], size: int) -> Iterator[Batch]:
         wanted = set(indices) if len(indices) < self.count else range(self.count)
@@ -63,6 +65,24 @@ class TextReader(Reader):
             own = None if self.labels is None else self.labels[[index for index, _, _ in chunk]]
             names = tuple(f"line {line}" for _, line, _ in chunk)
             yield Batch(feeds, names, ids if self._ids_are_labels else own, mask)
+
+    def _choices(self, request: Request) -> Iterator[str]:
+        options = request.options
+        if self._table:
+            yield from self._table.inferred
+            if not options.columns:
+                yield f"The text is {self._table.named(self._columns)} of {self._path}."
+        if len(self._columns) == 2 and not options.pairs:
+            yield (
+                "Each text of a pair is a sample, since the model's output is as wide as an "
+                "embedding."
+                if self.group_size == 2
+                else "A pair of texts is one sample, since the model gives only a few scores."
+            )
+        if not options.max_length:
+            yield f"Texts are cut at {self._encoder.fixed_length or self._encoder.limit} tokens."
+        if self._ids_are_labels:
+            yield "The labels are the text's own tokens, since the model scores every word."
 
     def _texts(self) -> Iterator[tuple[int, list[str]]]:
         """Each sample's line, and its one or two texts."""
@@ -91,7 +111,7 @@ class TextReader(Reader):
             )
         length = encoder.fixed_length or max_length
         encoder.truncate_at(length or encoder.limit, pairs=len(self._columns) > self.group_size)
-        if length or not encoder.has_mask:  # without a mask, padding would change the results
+        if length or not encoder.masks:  # without a mask, padding would change the results
             return length
         longest = 0
         for line, texts in self._texts():
@@ -106,7 +126,7 @@ def _open_table(path: Path, request: Request) -> tuple[Table | None, list[int], 
     if path.suffix.lower() not in TABLE_SUFFIXES and not given:
         return None, [], None
     names = [*_SINGLE_NAMES, *_PAIR_HALVES, *labels.label_names(request), *given]
-    table = Table(path, request.options, [name for name in names if not name.isdecimal()])
+    table = Table(path, request.options, names)
     label = labels.label_column(table, request, labels.label_names(request))
     columns = [table.column(name, "--columns") for name in given] or _text_columns(table, label)
     if not 1 <= len(columns) <= 2:
@@ -114,7 +134,13 @@ def _open_table(path: Path, request: Request) -> tuple[Table | None, list[int], 
             f"Cannot tell which columns of {path} hold the text: it has "
             f"{table.columns_in_words()}. Name one, or two for pairs, with --columns."
         )
-    return table, columns, label
+    if lists := [c for c in columns if table.header and table.header[c] in table.nested]:
+        raise QtoolError(
+            f"{path} has lists or objects in {table.named(lists)}, where text is needed. "
+            "Join them into one text, or name another column with --columns."
+        )
+    is_text = label in columns and request.options.label_column is None
+    return table, columns, None if is_text else label
 
 
 def _text_columns(table: Table, label: int | None) -> list[int]:

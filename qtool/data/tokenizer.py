@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.data.conform import FEEDS_HINT, is_attention_mask
+from qtool.data.conform import FEEDS_HINT, is_mask
 from qtool.data.textfiles import read_json
 from qtool.errors import QtoolError, brief, install_command
 from qtool.signature import Array, Feeds, TensorSpec
@@ -18,8 +18,10 @@ class TextEncoder:
     def __init__(self, path: Path, inputs: Sequence[TensorSpec]) -> None:
         if path.is_dir():
             path /= "vocab.txt" if _has_only_vocabulary(path) else "tokenizer.json"
-        settings = _settings(path.with_name("tokenizer_config.json"))
+        config = path.with_name("tokenizer_config.json")
+        settings = _settings(config)
         self.path = path
+        self.files = (path, config) if config.is_file() else (path,)
         self._tokenizer = _load(path, settings)
         self._inputs = {spec: _role(spec, len(inputs)) for spec in inputs}
         if list(self._inputs.values()).count("ids") != 1:
@@ -28,7 +30,7 @@ class TextEncoder:
                 f"{'; '.join(map(str, inputs))}. Use --loader."
             )
         self.vocabulary_size: int = self._tokenizer.get_vocab_size()
-        self.has_mask = "mask" in self._inputs.values()
+        self.masks = tuple(spec.name for spec, role in self._inputs.items() if role == "mask")
         lengths = [spec.shape[1] for spec in inputs if spec.shape]
         self.fixed_length = next((n for n in lengths if isinstance(n, int)), None)
         own_limit = (self._tokenizer.truncation or {}).get("max_length")
@@ -102,7 +104,7 @@ def _load(path: Path, settings: dict[str, Any]) -> Any:
             bert = BertWordPieceTokenizer(str(path), lowercase=lowercase, strip_accents=accents)
             return Tokenizer.from_str(bert.to_str())
         return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, MemoryError):
         raise
     except BaseException as error:  # a panic in its Rust code is no Exception
         raise QtoolError(
@@ -113,7 +115,7 @@ def _load(path: Path, settings: dict[str, Any]) -> Any:
 def _role(spec: TensorSpec, input_count: int) -> str:
     name = spec.name.lower()
     if spec.shape is None or len(spec.shape) == 2:
-        if is_attention_mask(name):
+        if is_mask(name):
             return "mask"
         if "type" in name or "segment" in name:
             return "types"

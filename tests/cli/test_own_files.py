@@ -10,8 +10,12 @@ from click.testing import CliRunner
 from onnx import numpy_helper
 from PIL import Image
 
+from qtool.api.data import open_data_for
 from qtool.cli import main
-from tests.data.helpers import written
+from qtool.data.options import DataOptions
+from qtool.evaluation.options import EvalOptions
+from qtool.graph.load import load_model
+from tests.data.helpers import column, written
 
 CNN = Path(__file__).parents[2] / "sample_models" / "cnn"
 DETECTOR = """
@@ -87,3 +91,53 @@ def test_a_detector_is_gated_from_images_and_fails_with_dead_scores():
         report = qtool("eval", "float.onnx", "int8.onnx", *data, "--max-drop", 1, status=status)
         found = report["metrics"]["map"]
         assert (found["float"], found["quantized"]) == pytest.approx((1, score))
+
+
+WEIGHTS = np.random.default_rng(0).standard_normal((16, 4), np.float32)
+ROWS = np.random.default_rng(1).standard_normal((60, 16), np.float32)
+NAMES = [f"f{index}" for index in range(16)]
+
+
+def save_linear(**metadata):
+    model = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["" : 17]>
+        linear (float[n, 16] x) => (float[n, 4] y) { y = MatMul (x, weight) }"""
+    )
+    model.graph.initializer.append(numpy_helper.from_array(WEIGHTS, "weight"))
+    onnx.helper.set_model_props(model, metadata)
+    onnx.save(model, "float.onnx")
+    for name, step in (("calib.csv", 1), ("reversed.csv", -1)):
+        rows = np.c_[ROWS[:, ::step], (ROWS @ WEIGHTS).argmax(1)]
+        np.savetxt(name, rows, "%g", ",", header=",".join([*NAMES[::step], "label"]), comments="")
+
+
+def test_evaluation_columns_are_matched_to_the_calibrations_by_name():
+    save_linear()
+    command = ["quantize", "float.onnx", "--data", "calib.csv", "-o", "int8.onnx", "--eval-data"]
+    assert qtool(*command, "reversed.csv")["metrics"]["top1"]["float"] == 1
+    written(Path("renamed.csv"), Path("calib.csv").read_text().replace("f3", "other"))
+    numbers = ",".join(map(str, range(1, 17)))
+    for rest, message in (
+        (["renamed.csv"], "no column 'f3'"),
+        (["reversed.csv", "--columns", numbers], "Give the columns by name"),
+    ):
+        result = CliRunner().invoke(main, [*command, *rest])
+        assert (result.exit_code, message in " ".join(result.stderr.split())) == (2, True)
+
+
+@pytest.mark.parametrize("stated", [json.dumps(NAMES), str(NAMES), ", ".join(NAMES)])
+def test_a_model_may_state_its_features(stated):
+    save_linear(feature_names=stated)
+    qtool("quantize", "float.onnx", "-o", "int8.onnx")
+    report = qtool("eval", "float.onnx", "int8.onnx", "--data", "reversed.csv", "--header")
+    assert report["metrics"]["top1"]["float"] == 1
+
+
+def test_a_preprocessor_beside_the_model_is_used():
+    model = load_model(written(Path("model.onnx"), (CNN / "model.onnx").read_bytes()))
+    config = written(Path("preprocessor_config.json"), '{"size": 28, "do_rescale": false}')
+    Image.new("L", (28, 28), 51).save(written(Path("photos", "a.png"), ""))
+    for options, value in ((DataOptions(), 51), (DataOptions(pixel_range=1), 0.2)):
+        data = open_data_for(model, "photos", options, EvalOptions())
+        np.testing.assert_allclose(column(data, "image"), value, 1e-6)
+        assert (config in data.files) == (config.name in str(data.inferred)) == (value == 51)

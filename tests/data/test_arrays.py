@@ -230,3 +230,15 @@ def test_a_loader_gives_samples_or_batches(tmp_path, function):
 def test_a_loaders_fault_is_bad_input(tmp_path, function, message):
     with pytest.raises(QtoolError, match=message):
         opened(tmp_path, INPUTS, loader=f"{written(tmp_path / 'mine.py', LOADERS)}:{function}")
+
+
+def test_a_loaders_files_are_its_source_and_its_folder(tmp_path):
+    source = written(tmp_path / "mine.py", LOADERS)
+    assert opened(tmp_path, INPUTS, loader=f"{source}:batches").files == (tmp_path, source)
+
+
+def test_a_bug_of_ours_is_not_blamed_on_the_archive(tmp_path, monkeypatch):
+    np.savez(tmp_path / "d.npz", x=X)
+    monkeypatch.setattr(limits, "MAX_ARRAY_BYTES", None)
+    with pytest.raises(TypeError):
+        column(opened(tmp_path / "d.npz", INPUTS), "x")

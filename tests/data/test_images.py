@@ -1,11 +1,14 @@
 import json
 import pickle
+import struct
+import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from qtool.data import limits
+from qtool.data.sources import open_dataset
 from qtool.errors import QtoolError
 from tests.data.helpers import column, labels, names, opened, scores, spec, written
 
@@ -207,3 +210,83 @@ def test_bad_yolo_lines(tmp_path, line, message):
     written(tmp_path / "a.txt", line)
     with pytest.raises(QtoolError, match=rf"a\.txt, line 1.*{message}"):
         labels(opened(tmp_path, INPUTS, DETECTOR))
+
+
+def deep_png(path, values):
+    """Pillow cannot write 16-bit colour."""
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    height, width, channels = values.shape
+    kind = {1: 0, 2: 4, 3: 2, 4: 6}[channels]
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, kind, 0, 0, 0)
+    chunks = map(chunk, (header, b"IDAT" + zlib.compress(rows), b"IEND"))
+    return written(path, b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_16_bit_images_keep_every_level(tmp_path, bits, channels):
+    values = np.random.default_rng(0).integers(0, 1 << bits, (8, 8, channels))
+    deep_png(tmp_path / "a.png", values)
+    if bits < 16:
+        with pytest.raises(QtoolError, match=f"--bit-depth {bits} or --bit-depth 16"):
+            opened(tmp_path, INPUTS)
+    data = opened(tmp_path, INPUTS, bit_depth=bits if bits < 16 else None)
+    expected = values[..., [0, 1, 2] if channels > 2 else [0, 0, 0]] / ((1 << bits) - 1)
+    np.testing.assert_allclose(column(data, "x")[0], expected.transpose(2, 0, 1), atol=1e-6)
+
+
+def test_16_bit_images_are_resized_at_full_precision(tmp_path):
+    saved(tmp_path / "a.tif", Image.fromarray(np.full((4, 16), 1001, np.uint16)))
+    data = opened(tmp_path, [spec("x", "n", 1, 4, 4)], bit_depth=12, letterbox=True)
+    expected = [114 / 255, 1001 / 4095, 114 / 255, 114 / 255]
+    np.testing.assert_allclose(column(data, "x")[0, 0, :, 0], expected, 1e-6)
+    with pytest.raises(QtoolError, match="1001, which 8 bits cannot hold"):
+        names(opened(tmp_path, INPUTS, bit_depth=8))
+
+
+def test_one_depth_serves_every_image_and_the_evaluation_data(tmp_path):
+    for name, value in {"calib/1.png": 200, "calib/2.png": 60000, "eval/1.png": 200}.items():
+        deep_png(tmp_path / name, np.full((8, 8, 1), value))
+    first = opened(tmp_path / "calib", INPUTS)
+    second = open_dataset(tmp_path / "eval", INPUTS, known=first.conventions)
+    for data in (first.subset([0]), second):
+        np.testing.assert_allclose(column(data, "x"), 200 / 65535, 1e-6)
+    assert "use all 16 bits" in first.inferred[0]
+
+
+def test_true_and_false_label_images(tmp_path):
+    for folder in ("TRUE", "false"):
+        saved(tmp_path / folder / "a.png")
+    assert labels(opened(tmp_path, INPUTS, scores(1))) == [1, 0]
+    written(tmp_path / "labels.csv", "TRUE/a.png,False\nfalse/a.png,true\n")
+    assert labels(opened(tmp_path, INPUTS, scores(1))) == [0, 1]
+
+
+def test_a_full_set_of_numbered_folders_has_two_orders(tmp_path):
+    for number in range(11):
+        saved(tmp_path / str(number) / "a.png")
+    with pytest.raises(QtoolError, match=r"1, 2, 10 or as 1, 10, 2.*--classes"):
+        opened(tmp_path, INPUTS, scores(11))
+    as_text = sorted(map(str, range(11)))
+    assert labels(opened(tmp_path, INPUTS, scores(11), classes=as_text))[-1] == 2
+
+
+@pytest.mark.parametrize("no_labels", [False, True])
+def test_files_lists_every_input(photos, no_labels):
+    table = written(photos / "labels.csv", "file,label\na.png,cat\n")
+    classes = written(photos.parent / "classes.txt", "cat\ndog\n")
+    config = written(photos.parent / "preprocessor_config.json", '{"size": 8}')
+    options = {"classes": classes, "preprocessor": photos.parent, "no_labels": no_labels}
+    files = opened(photos, INPUTS, scores(2), **options).files
+    assert set(files) == {*photos.rglob("*.png"), table, classes, config}
+
+
+def test_a_bug_of_ours_is_not_blamed_on_the_image(tmp_path, monkeypatch):
+    saved(tmp_path / "a.jpg")
+    monkeypatch.setattr(limits, "MAX_IMAGE_PIXELS", None)
+    with pytest.raises(TypeError):
+        names(opened(tmp_path, INPUTS))

@@ -127,3 +127,44 @@ def test_calibration_needs_no_class_order(read, tmp_path):
 def test_doubtful_text_is_refused_with_the_cause(read, name, text, options, message):
     with pytest.raises(QtoolError, match=message):
         read(name, text, **options)
+
+
+@pytest.mark.parametrize("word", ["review", "Text", "label"])
+def test_a_text_that_is_a_column_name_does_not_become_the_header(read, word):
+    rows = f"good,1\nbad,0\n{word},1\nfilm,0\n"
+    assert len(read("d.csv", "comment,stars\n" + rows, columns=["1"])) == 4
+    assert len(read("d.csv", rows, columns=["1"])) == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("good; film; bad,1\nbad; film,0\n", {}),
+        ("good; film,1\nbad; film,0\n", {}),
+        ("comment,stars\ngood; film,1\nbad; film,0\n", {}),
+        ("good; film\nbad; film\n", {"separator": "comma", "header": False}),
+    ],
+)
+def test_semicolons_inside_texts_separate_nothing(read, text, options):
+    assert texts(read("d.csv", text, columns=["1"], **options))[1] == "bad ; film"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("d.csv", "good; film\nbad; film\n", "--separator semicolon or --separator comma"),
+        ("d.csv", "comment\ngood\nbad\n", "--header or --no-header"),
+        ("d.jsonl", '{"text": ["good", "film"]}', "lists or objects"),
+    ],
+)
+def test_text_with_two_readings_is_refused(read, name, text, message):
+    with pytest.raises(QtoolError, match=message):
+        read(name, text, columns=["1"])
+
+
+def test_files_lists_the_tokenizer_and_its_settings(read, tmp_path):
+    beside = [
+        written(tmp_path / "model" / n, "{}") for n in ("tokenizer_config.json", "config.json")
+    ]
+    data = read("d.txt", "good")
+    assert set(data.files) == {tmp_path / "d.txt", tmp_path / "model" / "tokenizer.json", *beside}

@@ -4,8 +4,8 @@ import logging
 import posixpath
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,9 @@ from qtool.data import labels
 from qtool.data.classes import Classes, known_classes
 from qtool.data.conform import listing
 from qtool.data.folders import files_under, natural_order, suffix_of
-from qtool.data.images.prepare import IMAGE_SUFFIXES
+from qtool.data.images.decode import IMAGE_SUFFIXES
 from qtool.data.labels import Labels
+from qtool.data.numbers import TRUTH_VALUES, is_number
 from qtool.data.request import Request
 from qtool.data.table import Table
 from qtool.errors import QtoolError
@@ -43,6 +44,11 @@ class Labelling:
     labels: Labels | None = None
     box_files: Sequence[Path | None] | None = None
     files: tuple[Path, ...] = ()
+    inferred: tuple[str, ...] = ()
+
+
+def label_tables(names: Sequence[str]) -> list[str]:
+    return [name for name in names if name.lower() in _TABLE_FILES]
 
 
 def find_labels(
@@ -57,9 +63,10 @@ def find_labels(
         if found := _from_yolo_folder(given, images):
             return found
         raise QtoolError(f"{given} has no .txt file named like an image of {folder}.")
-    for name in others:
-        if name.lower() in _TABLE_FILES:
-            return _from_table(folder / name, images, request)
+    if len(tables := label_tables(others)) > 1:
+        raise QtoolError(f"{folder} has the tables {listing(tables)}. Choose one with --labels.")
+    if tables:
+        return _from_table(folder / tables[0], images, request)
     if request.may_detect and (found := _find_yolo(folder, images)):
         return found
     classes = {name.split("/")[0] for name in images if "/" in name}
@@ -77,12 +84,13 @@ def _from_table(path: Path, images: Sequence[str], request: Request) -> Labellin
         return suffix_of(cell) in IMAGE_SUFFIXES or bool(finder.find(cell))
 
     names = [*_FILE_NAMES, *labels.label_names(request)]
-    table = Table(path, request.options, names, lambda cells: any(map(is_image, cells)))
+    table = Table(path, request.options, names, lambda cell: is_image(cell) or is_number(cell))
     first = next(table.rows()).cells
     label = labels.label_column(table, request, labels.label_names(request))
     candidates = [c for c, cell in enumerate(first) if c != label and is_image(cell)]
-    candidates.sort(key=lambda column: suffix_of(first[column]) not in IMAGE_SUFFIXES)
-    file = candidates[0] if candidates else table.find(_FILE_NAMES)
+    named = table.find(_FILE_NAMES)
+    candidates.sort(key=lambda c: (suffix_of(first[c]) not in IMAGE_SUFFIXES, c != named))
+    file = candidates[0] if candidates else named
     if label is None and file is not None and table.width == 2:
         label = 1 - file
     if file is None or label is None:
@@ -105,7 +113,9 @@ def _from_table(path: Path, images: Sequence[str], request: Request) -> Labellin
     read = labels.read_labels(table, label, request)
     order = sorted(rows)
     values = read.values[[rows[index] for index in order]]
-    return Labelling([images[i] for i in order], Labels(values, read.classes), files=(path,))
+    inferred = (*table.inferred, f"The images are named in {table.named([file])} of {path}.")
+    listed = [images[index] for index in order]
+    return Labelling(listed, replace(read, values=values), files=(path,), inferred=inferred)
 
 
 class _Finder:
@@ -154,7 +164,10 @@ def _from_yolo_folder(folder: Path, images: Sequence[str]) -> Labelling | None:
         name = next(filter(None, (texts.get("/".join(guess)) for guess in guesses)), None)
         files.append(folder / name if name else None)
     present = tuple(filter(None, files))
-    return Labelling(images, box_files=files, files=present) if present else None
+    inferred = f"The labels are the YOLO files in {folder}."
+    if len(present) < len(files):
+        inferred += f" {len(files) - len(present)} of the images have no file, and so no objects."
+    return Labelling(images, None, files, present, (inferred,)) if present else None
 
 
 def _from_sub_folders(folder: Path, images: Sequence[str], request: Request) -> Labelling:
@@ -166,26 +179,33 @@ def _from_sub_folders(folder: Path, images: Sequence[str], request: Request) -> 
     per_image = [unicodedata.normalize("NFC", name.split("/")[0]) for name in images]
     places = {name: str(folder / name) for name in per_image}
     classes = known_classes(request)
-    if all(map(str.isdecimal, places)) and not (classes and classes.has_all(places)):
-        indices = _numbered_folders(folder, list(places), request)
+    numbers = {n: int(n) if n.isdecimal() else TRUTH_VALUES.get(n.lower(), -1) for n in places}
+    if min(numbers.values()) >= 0 and not (classes and classes.has_all(places)):
+        _check_numbered_folders(folder, numbers, request)
+        indices, what = numbers, "class indices"
     else:
         classes = classes or _alphabetical(folder, list(places), request)
-        indices = classes.indices(places)
+        indices, what = classes.indices(places), "class names"
     values = np.array([indices[name] for name in per_image], np.int64)
-    return Labelling(images, Labels(values, classes))
+    inferred = f"The labels are the sub-folders of {folder}, read as {what}."
+    return Labelling(
+        images, Labels(values, classes, (inferred, *(classes.inferred if classes else ())))
+    )
 
 
-def _numbered_folders(folder: Path, names: Sequence[str], request: Request) -> dict[str, int]:
-    highest = max(map(int, names))
+def _check_numbered_folders(folder: Path, numbers: Mapping[str, int], request: Request) -> None:
+    highest = max(numbers.values())
     if highest >= max(max(width or 1 << 31, 2) for width in request.score_widths):
         raise _needs_classes(folder, f"the model has no class {highest}")
-    if sorted(names) != sorted(names, key=int):
-        _log.warning(
-            "The folders of %s are taken as class indices. If training sorted them as text "
-            "(1, 10, 2), list them in that order with --classes.",
-            folder,
-        )
-    return {name: int(name) for name in names}
+    # torchvision and Keras number a full set of folders in the order of their names as text.
+    as_text = sorted(numbers, key=str.lower)
+    is_open = request.options.classes is None and len(numbers) == highest + 1
+    if (
+        is_open
+        and request.fits_classes(len(numbers))
+        and as_text != sorted(numbers, key=numbers.__getitem__)
+    ):
+        raise _needs_classes(folder, "training may have sorted them as 1, 2, 10 or as 1, 10, 2")
 
 
 def _alphabetical(folder: Path, names: Sequence[str], request: Request) -> Classes:

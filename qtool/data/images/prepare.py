@@ -5,21 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from qtool.data import limits
+from qtool.data.images.decode import decode
 from qtool.data.images.recipe import Recipe, recipe_for
 from qtool.data.options import DataOptions, Size
-from qtool.errors import QtoolError, brief
+from qtool.errors import QtoolError
 from qtool.signature import Array, TensorSpec
 
-_FORMATS = {
-    **dict.fromkeys((".jpg", ".jpeg", ".jfif"), "JPEG"),
-    **dict.fromkeys((".ppm", ".pgm"), "PPM"),
-    **dict.fromkeys((".tif", ".tiff"), "TIFF"),
-    **{f".{name.lower()}": name for name in ("PNG", "BMP", "GIF", "WEBP")},
-}
-IMAGE_SUFFIXES = frozenset(_FORMATS)
 LETTERBOX_GREY = 114
 
 
@@ -46,13 +40,16 @@ class Preparer:
                     f"Give --{name} one value, or one for each channel."
                 )
 
-    def __call__(self, path: Path) -> tuple[Array, Placement]:
-        image = _decode(path, "RGB" if self._channels == 3 else "L")
-        at = self._place((image.height, image.width), path)
-        image = image.resize(at.resized[::-1], Image.Resampling[self.recipe.interpolation.upper()])
-        canvas = Image.new(image.mode, at.canvas[::-1], (LETTERBOX_GREY,) * self._channels)
-        canvas.paste(image, (at.left, at.top))
-        planes = np.stack([np.asarray(band) for band in canvas.split()])
+    def __call__(self, path: Path, bit_depth: int | None) -> tuple[Array, Placement]:
+        images = decode(path, self._channels, bit_depth)
+        at = self._place((images[0].height, images[0].width), path)
+        bands = [band for image in images for band in self._placed(image, at).split()]
+        planes = np.stack([np.asarray(band) for band in bands])
+        if planes.dtype.kind == "f":
+            planes = planes.clip(0, 255)  # some filters overshoot
+            if self._takes_bytes:
+                white = (1 << (bit_depth or 16)) - 1 if self._spec.dtype == np.uint16 else 255
+                planes = np.rint(planes * (white / 255)).astype(np.uint16)
         if self.recipe.channel_order == "bgr":
             planes = planes[::-1]
         if not self._takes_bytes:
@@ -62,6 +59,13 @@ class Preparer:
         if self._channel_axis is None:
             return planes[0], at
         return np.moveaxis(planes, 0, self._channel_axis), at
+
+    def _placed(self, image: Image.Image, at: Placement) -> Image.Image:
+        image = image.resize(at.resized[::-1], Image.Resampling[self.recipe.interpolation.upper()])
+        grey = (LETTERBOX_GREY,) * 3 if image.mode == "RGB" else LETTERBOX_GREY
+        canvas = Image.new(image.mode, at.canvas[::-1], grey)
+        canvas.paste(image, (at.left, at.top))
+        return canvas
 
     def _place(self, size: tuple[int, int], path: Path) -> Placement:
         recipe = self.recipe
@@ -89,8 +93,7 @@ class Preparer:
                 f"The preprocessing gives {_words(canvas)} images, but the model takes "
                 f"{self._spec}. Change --resize or --crop."
             )
-        if max(math.prod(resized), math.prod(canvas)) > limits.MAX_IMAGE_PIXELS:
-            raise _too_large(path, max(resized, canvas, key=math.prod))
+        limits.check_pixels(path, max(resized, canvas, key=math.prod))
         top, left = (abs(a - b) // 2 for a, b in zip(canvas, resized, strict=True))
         if recipe.letterbox:
             return Placement(resized, canvas, top, left)
@@ -120,27 +123,6 @@ def _layout(spec: TensorSpec) -> tuple[int | None, int, tuple[int, int] | None]:
     return axis, 1 if channels == 1 else 3, fixed
 
 
-def _decode(path: Path, mode: str) -> Image.Image:
-    try:
-        # Naming the formats keeps out those that Pillow hands to other programs.
-        with Image.open(path, formats=list(dict.fromkeys(_FORMATS.values()))) as stored:
-            if stored.width * stored.height > limits.MAX_IMAGE_PIXELS:
-                raise _too_large(path, (stored.height, stored.width))
-            image = ImageOps.exif_transpose(stored)
-        assert image is not None
-        if image.mode == "F":
-            raise ValueError("its pixels are floats, with no set range")
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit values, not scale them
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
-    except (QtoolError, MemoryError):
-        raise
-    except Exception as error:  # each decoder has its own errors
-        raise QtoolError(
-            f"Cannot read the image {path}: {brief(error, 200)} Replace or remove it."
-        ) from error
-
-
 def _covering(size: tuple[int, int], least: tuple[int, int]) -> tuple[int, int]:
     """The smallest size of the same proportions that covers `least`."""
     if size[0] * least[1] <= size[1] * least[0]:
@@ -154,10 +136,3 @@ def _pair(size: Size | None) -> tuple[int, int] | None:
 
 def _words(size: tuple[int, int]) -> str:
     return f"{size[0]}x{size[1]}"
-
-
-def _too_large(path: Path, size: tuple[int, int]) -> QtoolError:
-    return QtoolError(
-        f"{path} needs {_words(size)} pixels; the limit is {limits.MAX_IMAGE_PIXELS:,}. "
-        "Shrink or remove it."
-    )
