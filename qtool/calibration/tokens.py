@@ -16,6 +16,17 @@ def typical_name(name: str) -> str:
     return f"{name} (typical tokens)"
 
 
+def peaks_name(name: str) -> str:
+    """Under which it keeps the statistics of each typical token's largest magnitude."""
+    return f"{name} (row peaks)"
+
+
+def row_peaks(rows: Array) -> Array:
+    rows = np.atleast_2d(rows)
+    peaks: Array = np.maximum(rows.max(-1), -rows.min(-1))
+    return peaks.ravel()
+
+
 @np.errstate(all="ignore")
 def turned_down(x: Array) -> Array:
     """One call's rows of channels, none of them much longer than the median one."""

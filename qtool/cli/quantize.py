@@ -28,7 +28,10 @@ _quantize_options = grouped(
     _choice("effort", "high rounds weights against the samples: slower, and closer to float."),
     _choice("target", "cpu is right on any CPU; vnni needs dot-product instructions."),
     _choice("format", "QuantizeLinear and DequantizeLinear around layers, or integer operators."),
-    _choice("activations", "Calibrated ranges, or ranges found in each call; auto goes by layer."),
+    _choice(
+        "activations",
+        "Calibrated ranges, or one for each call; auto mixes calibrated ones and one for each row.",
+    ),
     _choice("method", "How an activation's range is chosen."),
     click.option(
         "--percentile",

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.calibration.record import Calibration
-from qtool.calibration.tokens import typical_name
+from qtool.calibration.tokens import peaks_name, typical_name
 from qtool.graph.layers import Layer, find_layers
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.options import QuantizeOptions
-from qtool.quantization.plan import Plan
+from qtool.quantization.plan import ChannelMap, Plan
 from qtool.quantization.targets import TARGETS, Target
 from qtool.signature import Array
 
@@ -65,6 +65,18 @@ class Context:
             whole and typical and (typical.axis, typical.channels) == (whole.axis, whole.channels)
         )
         return typical if fits else whole
+
+    def tightness_of(self, layer: Layer) -> float:
+        """The true power of the rows' peaks over the histograms' bound on it, or 1 if not known.
+
+        The bound is loose where a few loud rows hold most of the large values.
+        """
+        typical, name = self.typical_input_of(layer), peaks_name(str(layer.input.name))
+        if typical is None or (peaks := self._named(name)) is None:
+            return 1.0
+        ends = typical.ends_of_groups(typical.rows, ChannelMap.identity(typical.channels))
+        bound = float(np.mean(ends.max(0) ** 2))
+        return min(float(peaks.power[0]) / bound, 1.0) if bound else 1.0
 
     def gain_of(self, layer: Layer) -> Array:
         """How much of each input channel's noise power reaches a layer's outputs."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from qtool.calibration import exact_sum
 from qtool.calibration.statistics import TensorStatistics
-from qtool.kernels.statistics import BINS, KEYS_PER_OCTAVE, key_floor
+from qtool.kernels.statistics import BINS, key_floor
 from qtool.quantization.plan import ChannelMap
 from qtool.signature import Array
 
@@ -22,6 +22,8 @@ _TAIL_BINS = 8
 _SILENCE_POWER = 8
 _MOST_GROWTH = 8
 _ROUNDING_NOISE = 1 / (12 * 255**2)
+_RANGE_KINDS = 32  # of rows or calls, from the widest to the narrowest
+_FINE_KEY_SHIFT = 17  # leaves 64 keys an octave
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +37,6 @@ class Distribution:
     variance: Array
     nonzero: Array
     """The share of values that are not exactly zero, and so get a rounding error."""
-    call_ranges: Array
-    """(call, low or high, channel) for a few calls."""
     tails: Array
     """(low or high, channel): the signed decay length of the values that calibration missed."""
     reach: Array
@@ -48,7 +48,6 @@ class Distribution:
     def of(cls, statistics: TensorStatistics) -> "Distribution":
         counts = statistics.counts.sum((1, 2))
         mean, power = exact_sum.value(statistics.sums).T / counts
-        calls = np.array(list(statistics.call_ranges.values())).reshape(-1, 2, statistics.channels)
         return cls(
             statistics.axis,
             statistics.low.astype(np.float64),
@@ -56,7 +55,6 @@ class Distribution:
             mean,
             np.maximum(power - mean**2, 0),
             1 - statistics.counts[:, :, 0].sum(1) / counts,
-            calls.astype(np.float64),
             *_extrapolate(statistics, mean),
             statistics,
         )
@@ -80,30 +78,63 @@ class Distribution:
             mean=channel_map.hold(self.mean),
             variance=self.variance / np.square(channel_map.scale, dtype=np.float64),
             nonzero=np.where(channel_map.shift != 0, 1.0, self.nonzero),
-            call_ranges=channel_map.hold(self.call_ranges),
             reach=channel_map.hold(self.reach),
             channel_map=channel_map,
         )
 
-    def token_peak_power(self, scale: Array) -> float:
-        """A bound on the mean square of a token's largest magnitude, with channels over `scale`.
+    @property
+    def rows(self) -> int:
+        return int(self.statistics.counts[0].sum())
 
-        At worst, each of the largest values is in a token of its own.
+    @property
+    def usual_range(self) -> Array:
+        """(low or high, channel): about the square root of the rows lie beyond each end."""
+        ends, _ = self._tail_values
+        return ends[:, (ends.shape[1] - 1) // 2].astype(np.float64)
+
+    @property
+    def middle(self) -> Array:
+        """Of each channel's bulk. Unlike the mean, it is not moved by a few loud rows."""
+        ends, _ = self._tail_values
+        middle: Array = ends[:, max(ends.shape[1] - 3, 0)].mean(0, dtype=np.float64)
+        return middle
+
+    def ends_of_groups(self, groups: int, channel_map: ChannelMap) -> Array:
+        """(low or high, kind): how far from zero the ends of that many rows, or calls, may lie.
+
+        This is a bound: at worst, each of the most extreme values is in a group of its own.
         """
-        source = self.statistics
-        tops = source.top_keys - np.rint(KEYS_PER_OCTAVE * np.log2(scale)).astype(np.int32)
-        below_top = tops.max() - tops[:, None] + np.arange(BINS - 1)
-        counts = np.bincount(below_top.ravel(), self._by_magnitude.ravel())
-        tokens = source.counts[0].sum()
-        taken = np.diff(np.minimum(np.cumsum(counts), tokens), prepend=0)
-        peaks = key_floor(tops.max() - np.arange(len(counts))).astype(np.float64)
-        return float(taken @ peaks**2 / tokens)
+        ends, counts = self._tail_values
+        found = []
+        for sign, held in zip((-1, 1), channel_map.hold(ends), strict=True):
+            sizes = np.maximum(sign * held.astype(np.float32), 0).ravel()
+            keys = np.maximum(sizes.view(np.int32), 0) >> _FINE_KEY_SHIFT
+            sums = counts, counts * np.square(sizes, dtype=np.float64)
+            passed, energy = (np.cumsum(np.bincount(keys.max() + 1 - keys, x)) for x in sums)
+            powers = np.diff(np.interp(np.linspace(0, groups, _RANGE_KINDS + 1), passed, energy))
+            found.append(np.sqrt(np.maximum(powers, 0) * _RANGE_KINDS / groups))
+        return np.array(found)
 
     @cached_property
-    def _by_magnitude(self) -> Array:
-        """Each channel's counts of both signs, the largest first and without the zeros."""
-        counts: Array = self.statistics.counts[:, :, :0:-1].sum(1, dtype=np.float64)
-        return counts
+    def _tail_values(self) -> tuple[Array, Array]:
+        """(low or high, level, channel), and how many values each entry stands for.
+
+        The levels are a channel's most extreme value, the next one, the next two, four, and so on.
+        """
+        source, rows = self.statistics, self.rows
+        cuts = np.minimum(np.r_[0, 2 ** np.arange((rows - 1).bit_length() + 1)], rows)
+        ranks = (cuts[1:] + cuts[:-1] - 1) / 2
+        outer = key_floor(source.top_keys[:, None] + np.arange(3 - BINS, 2))
+        edges = np.c_[-outer[:, ::-1], np.zeros((self.channels, 2)), outer]
+        edges = np.clip(edges, source.low[:, None], source.high[:, None])
+        positive, negative = source.counts[:, 0], source.counts[:, 1]
+        counts = np.c_[negative[:, :0:-1], negative[:, 0] + positive[:, 0], positive[:, 1:]]
+        # With each channel's running count offset, one interpolation serves them all.
+        starts = np.arange(self.channels) * (rows + 1.0)
+        passed = (np.pad(counts.cumsum(1), ((0, 0), (1, 0))) + starts[:, None]).ravel()
+        wanted = np.array([ranks + 1e-3, rows - 1e-3 - ranks])[..., None] + starts
+        ends = np.interp(wanted, passed, edges.ravel()).astype(np.float32)
+        return ends, np.repeat(np.diff(cuts), self.channels).astype(float)
 
     @cached_property
     def _seen_bins(self) -> Bins:

@@ -8,8 +8,6 @@ import numpy as np
 from qtool.signature import Array
 
 MAP_STEPS_PER_OCTAVE = 32
-LEAST_PEAK = 1e-20
-"""What a token of zeros is divided by."""
 
 
 class Treatment(StrEnum):
@@ -99,8 +97,8 @@ class LayerPlan:
     output_map: ChannelMap | None = None
     maps_own_input: bool = False
     """Nothing before the layer could absorb `input_map`, so operators in front of it apply it."""
-    per_token: bool = False
-    """A dynamic layer divides each token by its own peak, and multiplies the result by that."""
+    row_zero_point: int | None = None
+    """Of a dynamic layer that finds a range for each row. Without it, one range spans the call."""
     input: Quantizer | None = None
     weights: Weights | None = None
     bias: Array | None = None

@@ -15,6 +15,7 @@ from qtool.quantization.context import Context
 from qtool.quantization.interface import plan_interface
 from qtool.quantization.placement import Placement
 from qtool.quantization.plan import LayerPlan, Plan, Treatment, Weights
+from qtool.quantization.rows import zero_point_by_origin
 from qtool.quantization.selection import Overrides, left_out, select_layers
 from qtool.quantization.tables import plan_tables
 from qtool.signature import Array
@@ -48,6 +49,7 @@ def make_plan(
         use_byte_inputs(context, plan)
         _rescale(context, plan, overrides, weight_share)
         Placement(context, plan, excluded).place()
+    _keep_ranges_within_rows(context, plan)
     plan_interface(context, plan)
     if with_weights:
         shared: dict[object, Weights] = {}
@@ -60,6 +62,16 @@ def make_plan(
     order = {node.name: index for index, node in enumerate(context.model.graph.all_nodes())}
     plan.layers = dict(sorted(plan.layers.items(), key=lambda item: order[item[0]]))
     return plan
+
+
+def _keep_ranges_within_rows(context: Context, plan: Plan) -> None:
+    """For the dynamic layers whose zero point no statistics have chosen."""
+    if context.options.activations == "dynamic":
+        return
+    for layer in context.layers:
+        layer_plan = plan.layers[layer.name]
+        if layer_plan.treatment is Treatment.DYNAMIC and layer_plan.row_zero_point is None:
+            layer_plan.row_zero_point = zero_point_by_origin(layer.input)
 
 
 def _rescale(context: Context, plan: Plan, overrides: Overrides, weight_share: float) -> None:

@@ -64,7 +64,7 @@ def refine(
 
 
 def _all_dynamic(context: Context, plan: Plan, overrides: Overrides) -> Overrides | None:
-    """Worth a try only where some dynamic layer makes results depend on the batch already."""
+    """Tried only on a model that has dynamic layers already, so that a static one stays so."""
     treatments = {layer.treatment for layer in plan.layers.values()}
     if context.options.activations != "auto" or Treatment.DYNAMIC not in treatments:
         return None

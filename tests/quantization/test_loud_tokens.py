@@ -34,7 +34,7 @@ def test_quiet_tokens_keep_their_precision(tmp_path, model, options):
     result = quantized(tmp_path, *with_a_loud_first_token(**model), **options)
     assert result.treatments == ["dynamic"]
     assert quiet_sqnr_db(result) > 35
-    assert {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"} & set(result.fused_ops)
+    assert {"MatMulInteger", "MatMulIntegerToFloat"} & set(result.fused_ops)
     assert result.report.coverage.int8_mac_fraction == 1
 
 

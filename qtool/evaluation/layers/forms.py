@@ -28,8 +28,12 @@ class Form:
     """The decoded weights, or their codes, scale and zero point."""
     input: Quantizer | None = None
     is_dynamic: bool = False
-    per_token: bool = False
-    """Each token is divided by its peak before, and the product multiplied by that after."""
+    """One range is found for the whole call."""
+    by_row: bool = False
+    """Each row is divided by its step before, and the product multiplied by that after.
+
+    In a file that also has `is_dynamic`, the divisor is the row's largest magnitude.
+    """
     bias: Array | None = None
     product: Quantizer | None = None
     """Rounds the product before the bias is added."""
@@ -62,7 +66,8 @@ def read_form(node: ir.Node, layer: Layer, *, takes_result: bool) -> Form:
         form = _fused(node)
     else:
         form = _integer(node) if node.op_type in _INTEGER_OPS else _qdq(node)
-    takes_result &= form.input is not None
+    _take_row_steps(form)
+    takes_result &= form.input is not None and not form.by_row
     if takes_result:
         _take_quantizer(form)
     if form.bias is None:
@@ -97,10 +102,6 @@ def _integer(node: ir.Node) -> Form:
     input_scale, weight_scale = steps.inputs if is_stored(steps.inputs[1]) else steps.inputs[::-1]
     form = Form(node, rescale.outputs[0], (operand(node, 1), weight_scale, input_at(node, 3)))
     _take_input(form, input_scale, input_at(node, 2))
-    finder, restore = producer(input_scale, "DynamicQuantizeLinear"), sole_consumer(form.end, "Mul")
-    divide = producer(finder.inputs[0], "Div") if finder else None
-    if divide and restore and other_input(restore, form.end) is divide.inputs[1]:
-        form.per_token, form.end = True, restore.outputs[0]
     return form
 
 
@@ -120,6 +121,17 @@ def _take_input(form: Form, scale: ir.Value | None, zero_point: ir.Value | None)
     finder = None if scale is None else scale.producer()
     form.is_dynamic = finder is not None and finder.op_type == "DynamicQuantizeLinear"
     form.input = None if form.is_dynamic else _quantizer(scale, zero_point)
+
+
+def _take_row_steps(form: Form) -> None:
+    codes = form.node.inputs[0]
+    if back := producer(codes, "DequantizeLinear"):
+        codes = back.inputs[0]
+    quantize = producer(codes, "QuantizeLinear", "DynamicQuantizeLinear")
+    divide = producer(quantize.inputs[0], "Div") if quantize else None
+    steps, restore = divide.inputs[1] if divide else None, sole_consumer(form.end, "Mul")
+    if restore and producer(steps, "Max") and other_input(restore, form.end) is steps:
+        form.by_row, form.end = True, restore.outputs[0]
 
 
 def _take_bias(form: Form, layer: Layer) -> None:

@@ -18,8 +18,9 @@ from qtool.graph.layers import Layer
 from qtool.graph.query import operand
 from qtool.graph.roles import clamp_bounds, visible_bounds
 from qtool.quantization.algorithms.rounding import response
-from qtool.quantization.plan import LEAST_PEAK, ChannelMap, Quantizer
+from qtool.quantization.plan import ChannelMap, Quantizer
 from qtool.quantization.ranges import LEVELS
+from qtool.quantization.rows import LEAST_STEP, row_steps
 from qtool.runtime import OrtSession
 from qtool.signature import Array
 
@@ -94,8 +95,9 @@ class SimulatedLayer:
         if self._skip is not None and self._skip.const_value is not None:
             self._skip = None
         self.reads = [layer.input, *filter(None, [self._skip])]
+        is_dynamic = form.is_dynamic or form.by_row
         self.treatment: Treatment = (
-            "dynamic" if form.is_dynamic else "static" if form.input else "weight_only"
+            "dynamic" if is_dynamic else "static" if form.input else "weight_only"
         )
         self.tap = form.end if form.bias is not None or layer.bias() is None else None
         """Where the quantized model holds the result, if anywhere."""
@@ -145,13 +147,13 @@ class SimulatedLayer:
     ) -> Outcome:
         layer, form, x = self._layer, self._form, call[self._layer.input]
         held = self._held(x, self._before)
-        if form.per_token:
-            peaks = np.abs(held).max(-1, keepdims=True, initial=LEAST_PEAK)
-            held = held / peaks
+        if form.by_row:
+            steps = _divisors(held, form.input)
+            held = held / steps
         rounded, quantizer = x, _dynamic_quantizer(held) if form.is_dynamic else form.input
         if quantizer:
             rounded = _round(held, quantizer)
-            rounded = self._original(rounded * peaks if form.per_token else rounded, self._before)
+            rounded = self._original(rounded * steps if form.by_row else rounded, self._before)
         outcome = Outcome(self._finish(multiply(rounded, weights), bias))
         if not in_detail:
             return outcome
@@ -226,6 +228,13 @@ def _operator(op_type: str, attributes: tuple[bytes, ...]) -> OrtSession:
     graph = helper.make_graph([node], "layer", [x, w], [y])
     model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
     return OrtSession(model.SerializeToString(), what="a layer", threads=1, options=lean_options())
+
+
+def _divisors(x: Array, quantizer: Quantizer | None) -> Array:
+    if quantizer is not None:
+        return row_steps(x, quantizer.zero_point)
+    peaks: Array = np.abs(x).max(-1, keepdims=True, initial=LEAST_STEP)
+    return peaks
 
 
 def _dynamic_quantizer(x: Array) -> Quantizer:

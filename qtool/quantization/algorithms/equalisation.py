@@ -16,7 +16,7 @@ from qtool.graph.query import attribute, is_constant, is_op, rank
 from qtool.graph.roles import Role, clamp_bounds, role_of
 from qtool.quantization.algorithms.noise import NoiseModel, Reader, gain_db
 from qtool.quantization.context import Context
-from qtool.quantization.plan import Plan, Treatment
+from qtool.quantization.plan import Plan
 
 _LEAST_GAIN_DB = 0.5
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
@@ -57,10 +57,7 @@ def _rescale(context: Context, plan: Plan, stream: _Stream, weight_share: float)
     observed = [d for value in stream.tensors if (d := context.distribution(value))]
     if len(readers) < len(inputs) or any(d.channels != stream.channels for d in observed):
         return
-    dynamic = all(plan.layers[r.name].treatment is Treatment.DYNAMIC for r in stream.readers)
-    model = NoiseModel(
-        observed, readers, dynamic=dynamic and not stream.ceilings, weight_share=weight_share
-    )
+    model = NoiseModel(observed, readers, weight_share)
     choice = model.best(ceiling=min(stream.ceilings, default=None))
     if gain_db(model.unchanged, choice) < _LEAST_GAIN_DB:
         return

@@ -4,7 +4,7 @@ Dividing an activation's channel by `s` and multiplying the weights that read it
 nothing in float. In int8 it trades the activation's rounding error against the weights'.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from qtool.graph.layers import Layer
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.plan import ChannelMap
 from qtool.quantization.ranges import LEVELS
+from qtool.quantization.rows import ZERO_POINTS, steps_per_unit
 from qtool.signature import Array
 
 _SAMPLED_OUTPUTS = 256
@@ -72,16 +73,14 @@ class NoiseModel:
         self,
         tensors: Sequence[Distribution],
         readers: Sequence[Reader],
-        *,
-        dynamic: bool = False,
         weight_share: float = 1.0,
     ) -> None:
         """`weight_share` is what error-compensated rounding leaves of the weights' noise."""
         self._readers, self._weight_share = readers, weight_share
         self._gain = np.sum([reader.gain for reader in readers], axis=0)
         self._nonzero = [tensor.nonzero for tensor in tensors]
-        self._dynamic = dynamic and all(len(tensor.call_ranges) for tensor in tensors)
-        self._ranges = [t.call_ranges if self._dynamic else t.reach[None] for t in tensors]
+        self._ranges = np.array([tensor.reach for tensor in tensors])
+        self._centres = self._ranges.mean((0, 1))
 
     @cached_property
     def unchanged(self) -> Choice:
@@ -89,8 +88,8 @@ class NoiseModel:
 
     def best(self, *, shift: bool = False, ceiling: float | None = None) -> Choice:
         """With `ceiling`, no held value may pass it and no channel shrink: see equalisation."""
-        stacked = np.concatenate(self._ranges)
-        offsets = stacked.mean((0, 1)) if shift else np.zeros(len(self._gain))
+        stacked = self._ranges
+        offsets = self._centres if shift else np.zeros(len(self._gain))
         offsets = ChannelMap.near(np.ones(len(offsets)), offsets).shift
         choices = [self.unchanged]
         for scale in self._candidates(stacked - offsets):
@@ -104,14 +103,14 @@ class NoiseModel:
         total = self._weight_share * sum(reader.weight_noise(scale) for reader in self._readers)
         for index, nonzero in enumerate(self._nonzero):
             rounded = np.where(channel_map.shift != 0, 1, nonzero)
-            step_power = self._width_power(index, channel_map) / LEVELS**2
+            step_power = self._step_power(index, channel_map)
             total += step_power / 12 * float((rounded * scale**2) @ self._gain)
         return Choice(channel_map, float(total))
 
-    def _width_power(self, tensor: int, channel_map: ChannelMap) -> float:
-        """The mean square of the range that the codes span."""
-        held = channel_map.hold(self._ranges[tensor])
-        return float(np.mean((held[:, 1].max(1, initial=0) - held[:, 0].min(1, initial=0)) ** 2))
+    def _step_power(self, tensor: int, channel_map: ChannelMap) -> float:
+        """The mean square of the step between two codes."""
+        low, high = channel_map.hold(self._ranges[tensor])
+        return float((high.max(initial=0) - low.min(initial=0)) / LEVELS) ** 2
 
     def _candidates(self, ranges: Array) -> Iterator[Array]:
         extent = self._extents(ranges)
@@ -131,10 +130,7 @@ class NoiseModel:
     def _extents(self, ranges: Array) -> Array:
         """The width of tensor range that each channel needs."""
         low, high = np.minimum(ranges[:, 0], 0), np.maximum(ranges[:, 1], 0)
-        if self._dynamic:
-            low, high = -np.sqrt(np.mean(low**2, 0)), np.sqrt(np.mean(high**2, 0))
-        else:
-            low, high = low.min(0), high.max(0)
+        low, high = low.min(0), high.max(0)
         alive = high > low
         if not alive.any():
             return np.zeros(len(low))
@@ -143,19 +139,53 @@ class NoiseModel:
         return _floored(np.where(alive, extent, np.median(extent[alive])))
 
 
-class TokenNoiseModel(NoiseModel):
-    """For tokens that are each divided by their peak. `tensors` are of typical tokens."""
+class RowNoiseModel(NoiseModel):
+    """For a range in each row. `tensors` are of typical tokens, each with its tightness.
+
+    A rare extreme coarsens only its own row, so channels are scaled by their usual values.
+    """
 
     def __init__(
-        self, tensors: Sequence[Distribution], readers: Sequence[Reader], weight_share: float
+        self, tensors: Mapping[Distribution, float], readers: Sequence[Reader], weight_share: float
     ) -> None:
-        super().__init__(tensors, readers, weight_share=weight_share)
-        self._tensors = tensors
+        self._tensors, self._tightness = list(tensors), list(tensors.values())
+        super().__init__(self._tensors, readers, weight_share)
+        self._ranges = np.array([tensor.usual_range for tensor in tensors])
+        self._centres = np.mean([tensor.middle for tensor in tensors], axis=0)
 
-    def _width_power(self, tensor: int, channel_map: ChannelMap) -> float:
-        found = self._tensors[tensor]
-        sides = int(found.low.min() < 0) + int(found.high.max() > 0)
-        return sides**2 * found.token_peak_power(channel_map.scale)
+    def zero_point(self, channel_map: ChannelMap) -> int:
+        powers = [self._step_powers(tensor, channel_map) for tensor in self._tensors]
+        return int(ZERO_POINTS[np.sum(powers, axis=0).argmin()])
+
+    def _step_power(self, tensor: int, channel_map: ChannelMap) -> float:
+        powers = self._step_powers(self._tensors[tensor], channel_map)
+        return float(powers.min()) * self._tightness[tensor]
+
+    def _step_powers(self, tensor: Distribution, channel_map: ChannelMap) -> Array:
+        """At each of the `ZERO_POINTS`."""
+        below, above = tensor.ends_of_groups(tensor.rows, channel_map)[..., None]
+        low, high = steps_per_unit(ZERO_POINTS)
+        powers: Array = np.mean(np.maximum(-below * low, above * high) ** 2, axis=0)
+        return powers
+
+
+class CallNoiseModel(RowNoiseModel):
+    """For one range in each of so many `calls`. `tensors` are of all tokens as they are."""
+
+    def __init__(
+        self,
+        tensors: Mapping[Distribution, float],
+        readers: Sequence[Reader],
+        weight_share: float,
+        calls: int,
+    ) -> None:
+        super().__init__(tensors, readers, weight_share)
+        self._calls = calls
+
+    def _step_powers(self, tensor: Distribution, channel_map: ChannelMap) -> Array:
+        ends = tensor.ends_of_groups(min(self._calls, tensor.rows), channel_map)
+        powers: Array = np.mean((ends.sum(0) / LEVELS) ** 2, keepdims=True)
+        return powers
 
 
 def _floored(values: Array) -> Array:

@@ -1,14 +1,22 @@
 """Smoothing: channel scales and shifts for the inputs that equalisation could not reach.
 
 A LayerNorm absorbs them where it can; otherwise a Mul, and a Sub if that pays, go in front. The
-same predictions decide whether a range is static, found in each call, or found for each token.
+same predictions decide whether a range is static or found for each row.
 """
 
 from collections.abc import Collection
+from functools import cached_property
 
 from qtool.calibration.sites import after_clamp
 from qtool.graph.layers import Layer
-from qtool.quantization.algorithms.noise import Choice, NoiseModel, Reader, TokenNoiseModel, gain_db
+from qtool.quantization.algorithms.noise import (
+    CallNoiseModel,
+    Choice,
+    NoiseModel,
+    Reader,
+    RowNoiseModel,
+    gain_db,
+)
 from qtool.quantization.algorithms.norms import Norm, apply_map, norm_before
 from qtool.quantization.context import Context
 from qtool.quantization.plan import Plan, Treatment
@@ -18,20 +26,19 @@ from qtool.quantization.selection import can_be_dynamic
 _MUL_COST_DB = 0.3
 _MUL_BEFORE_CONV_COST_DB = 4.0
 _SUB_COST_DB = 0.7
-_DYNAMIC_COST_DB = 1.0
-# One dynamic classifier would make a whole convolutional network's results depend on the batch.
-_DYNAMIC_AMONG_CONVS_COST_DB = 8.0
-# Finding each token's peak takes passes over the input, which weigh more beside fewer outputs.
-_PER_TOKEN_COST_DB, _MOST_PER_TOKEN_COST_DB, _WIDE_OUTPUTS = 2.0, 6.0, 768
+# Finding each row's range takes passes over the input, which weigh more beside fewer outputs.
+_ROWS_COST_DB, _MOST_ROWS_COST_DB, _WIDE_OUTPUTS = 2.0, 4.0, 768
+_LEAST_SHARE_OF_ROWS = 0.25
+# One dynamic classifier would keep a whole convolutional network off hardware with static ranges.
+_ROWS_AMONG_CONVS_COST_DB = 8.0
 
 
 def smooth(
     context: Context, plan: Plan, frozen: Collection[str], decided: Collection[str], share: float
 ) -> None:
     """`frozen` layers keep their input as it is, and `decided` ones their treatment."""
-    conv_count = sum(layer.is_conv for layer in context.layers)
-    mostly_convs = 2 * conv_count >= len(context.layers)
-    dynamic_cost = _DYNAMIC_AMONG_CONVS_COST_DB if mostly_convs else _DYNAMIC_COST_DB
+    mostly_convs = 2 * sum(layer.is_conv for layer in context.layers) >= len(context.layers)
+    most_rows = max((_rows(plan, x) for x in context.layers if not x.is_conv), default=1)
     # These are rounded as their Conv writes them, so rescaling them later gains nothing.
     convs = (x for x in context.layers if x.op_type == "Conv" and context.target.quantizes_results)
     rounded = {after_clamp(layer.output) for layer in convs}
@@ -44,7 +51,20 @@ def smooth(
         is_open = context.options.activations == "auto" and all(
             can_be_dynamic(context, x) and x.name not in decided for x in layers
         )
-        _Group(context, plan, layers, is_fixed, share).decide(dynamic_cost if is_open else None)
+        row_cost = _ROWS_AMONG_CONVS_COST_DB if mostly_convs else _row_cost(plan, layers, most_rows)
+        _Group(context, plan, layers, is_fixed, share).decide(row_cost, is_open)
+
+
+def _rows(plan: Plan, layer: Layer) -> float:
+    """In one sample."""
+    return max(plan.layers[layer.name].macs / max(layer.weight.size, 1), 1)
+
+
+def _row_cost(plan: Plan, layers: list[Layer], most_rows: float) -> float:
+    """A head that reads one of a sample's many tokens adds next to no time."""
+    narrowness = max(_WIDE_OUTPUTS / sum(layer.outputs for layer in layers), 1)
+    share = max(_rows(plan, layers[0]) / most_rows, _LEAST_SHARE_OF_ROWS)
+    return min(_ROWS_COST_DB * narrowness, _MOST_ROWS_COST_DB) * share
 
 
 class _Group:
@@ -56,47 +76,46 @@ class _Group:
         self._plan, self._layers, self._is_fixed, self._share = plan, layers, is_fixed, share
         self._plans = [plan.layers[layer.name] for layer in layers]
         firsts = {layer.input: layer for layer in layers}.values()
-        self._tensors = [d for layer in firsts if (d := context.input_of(layer))]
-        self._typical = [d for layer in firsts if (d := context.typical_input_of(layer))]
+        tightness = {layer: context.tightness_of(layer) for layer in firsts if not layer.is_conv}
+        self._tensors = {d: tightness.get(x, 1) for x in firsts if (d := context.input_of(x))}
+        self._typical = {d: t for x, t in tightness.items() if (d := context.typical_input_of(x))}
         self._readers = [
             Reader.of(layer, d, context.gain_of(layer))
             for layer in layers
             if (d := context.typical_input_of(layer))
         ]
+        may_span = context.options.activations == "dynamic" and context.calibration
+        self._calls = may_span.samples if may_span else None
         self._norm = norm_before(context, plan, layers) if len(firsts) == 1 else None
 
-    def decide(self, dynamic_cost: float | None) -> None:
-        """A static group goes dynamic where that gains `dynamic_cost`; never, if that is None."""
-        is_dynamic = all(p.treatment is Treatment.DYNAMIC for p in self._plans)
-        chosen = first = self._best(dynamic=self._plans[0].treatment is Treatment.DYNAMIC)
-        if is_dynamic or dynamic_cost is not None:
-            by_call = first if is_dynamic else self._best(dynamic=True)
-            by_token = self._by_token(by_call)
-            gain = gain_db(first, by_token or by_call)
-            if is_dynamic or (dynamic_cost is not None and gain >= dynamic_cost):
-                chosen = by_token or by_call
-                unit = "token" if by_token else "sample"
-                reason = f"its range varies by {unit}: dynamic ranges gain {gain:.1f} dB"
-                for p in self._plans:
-                    p.treatment, p.per_token = Treatment.DYNAMIC, by_token is not None
-                    p.reason = p.reason if is_dynamic else reason
+    def decide(self, row_cost: float, is_open: bool) -> None:
+        """Ranges by row must gain `row_cost` over static ones, if `is_open`, or over the call's."""
+        dynamic = [p for p in self._plans if p.treatment is Treatment.DYNAMIC]
+        if len(dynamic) < len(self._plans):
+            chosen = self._best(NoiseModel(list(self._tensors), self._readers, self._share))
+            if is_open and (gain := gain_db(chosen, rows := self._best(self._by_row))) >= row_cost:
+                chosen, dynamic = rows, self._plans
+                for p in dynamic:
+                    p.treatment = Treatment.DYNAMIC
+                    p.reason = f"its range varies: a range for each row gains {gain:.1f} dB"
+        else:
+            chosen = self._best(self._by_row)
+            if self._calls is not None:
+                model = CallNoiseModel(self._tensors, self._readers, self._share, self._calls)
+                if gain_db(by_call := self._best(model), chosen) < row_cost:
+                    chosen, dynamic = by_call, []
+        for p in dynamic:
+            p.row_zero_point = self._by_row.zero_point(chosen.channel_map)
         if not self._is_fixed:
             apply_map(self._plan, self._layers, chosen.channel_map, self._norm)
 
-    def _best(self, *, dynamic: bool) -> Choice:
-        model = NoiseModel(self._tensors, self._readers, dynamic=dynamic, weight_share=self._share)
-        return self._kept(model) if self._is_fixed else _choose(model, self._layers, self._norm)
+    @cached_property
+    def _by_row(self) -> RowNoiseModel:
+        return RowNoiseModel(self._typical, self._readers, self._share)
 
-    def _by_token(self, by_call: Choice) -> Choice | None:
-        if self._norm is not None or self._typical == self._tensors:
-            return None  # its tokens are normalised, or the calibration does not say
-        model = TokenNoiseModel(self._typical, self._readers, self._share)
-        choice = self._kept(model) if self._is_fixed else model.best()
-        narrowness = max(_WIDE_OUTPUTS / sum(layer.outputs for layer in self._layers), 1)
-        cost = min(_PER_TOKEN_COST_DB * narrowness, _MOST_PER_TOKEN_COST_DB)
-        return choice if gain_db(by_call, choice) >= cost else None
-
-    def _kept(self, model: NoiseModel) -> Choice:
+    def _best(self, model: NoiseModel) -> Choice:
+        if not self._is_fixed:
+            return _choose(model, self._layers, self._norm)
         held = self._plans[0].input_map
         return model.choice(held) if held else model.unchanged
 

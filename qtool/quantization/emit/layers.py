@@ -31,16 +31,15 @@ class LayerWriter:
         if layer_plan.treatment is Treatment.WEIGHT_ONLY:
             self._write_qdq(layer, layer_plan, tensors.layer_input(layer))
             return
-        if layer_plan.per_token:
-            even, peaks = tensors.per_token(tensors.layer_input(layer))
-            self._write_matmul_integer(layer, layer_plan, tensors.quantize(even, None), peaks)
+        if layer_plan.row_zero_point is not None:
+            self._write_by_row(layer, layer_plan, layer_plan.row_zero_point)
             return
         if layer.name in self._plan.byte_inputs and layer_plan.input:
             source = tensors.byte_codes(layer, self._plan.byte_inputs[layer.name], layer_plan.input)
         else:
             source = tensors.quantize(tensors.layer_input(layer), layer_plan.input)
         if layer_plan.treatment is Treatment.DYNAMIC or (self._is_qoperator and not layer.is_conv):
-            self._write_matmul_integer(layer, layer_plan, source)
+            self._finish(layer, layer_plan, self._matmul_integer(layer, layer_plan, source))
         elif self._is_qoperator and result is not None:
             self._write_qlinear_conv(layer, layer_plan, source, result)
         else:
@@ -63,30 +62,30 @@ class LayerWriter:
 
     def _write_qdq(self, layer: Layer, layer_plan: LayerPlan, source: ir.Value) -> None:
         editor, node, bias = self._editor, layer.node, layer_plan.bias
-        weights = self._weights(layer, layer_plan)
-        axis = {"axis": layer.output_axis} if rank(weights.scale) else {}
-        # In a subgraph, ONNX Runtime fails to load a weight-only MatMul with outer weights.
-        near = weights.values if layer_plan.treatment is Treatment.WEIGHT_ONLY else node
-        real = editor.add(near, "DequantizeLinear", weights.inputs, f"{layer.name}_weight", **axis)
         node.replace_input_with(0, source)
-        node.replace_input_with(1, real)
+        node.replace_input_with(1, self._real_weights(layer, layer_plan))
         if bias is None:
             return
         if layer.op_type == "MatMul":
             self._add_bias(layer, node.outputs[0], bias)
             return
         if layer_plan.input is not None and self._target.int32_bias:
+            codes = self._int32_bias(layer_plan)
+            axis = {"axis": 0} if rank(codes.scale) else {}
             stored = editor.add(
-                node,
-                "DequantizeLinear",
-                self._int32_bias(layer_plan).inputs,
-                f"{layer.name}_bias",
-                **({"axis": 0} if axis else {}),
+                node, "DequantizeLinear", codes.inputs, f"{layer.name}_bias", **axis
             )
         else:
             stored = editor.constant(f"{layer.name}_bias", bias.astype(np.float32))
         node.resize_inputs(3)
         node.replace_input_with(2, stored)
+
+    def _real_weights(self, layer: Layer, layer_plan: LayerPlan) -> ir.Value:
+        weights, name = self._weights(layer, layer_plan), f"{layer.name}_weight"
+        axis = {"axis": layer.output_axis} if rank(weights.scale) else {}
+        # In a subgraph, ONNX Runtime fails to load a weight-only MatMul with outer weights.
+        near = weights.values if layer_plan.treatment is Treatment.WEIGHT_ONLY else layer.node
+        return self._editor.add(near, "DequantizeLinear", weights.inputs, name, **axis)
 
     def _write_qlinear_conv(
         self, layer: Layer, layer_plan: LayerPlan, source: Codes, result: Codes
@@ -105,23 +104,34 @@ class LayerWriter:
         quantize.attributes.update(node.attributes)
         quantize.name, node.name = node.name, quantize.name
 
-    def _write_matmul_integer(
-        self, layer: Layer, layer_plan: LayerPlan, source: Codes, peaks: ir.Value | None = None
-    ) -> None:
+    def _write_by_row(self, layer: Layer, layer_plan: LayerPlan, zero_point: int) -> None:
+        """A static product without a bias, whose rows are then multiplied by their steps."""
+        editor, tensors, node = self._editor, self._tensors, layer.node
+        source, steps = tensors.quantize_rows(tensors.layer_input(layer), zero_point)
+        name = f"{layer.name}_in_steps"
+        if self._is_qoperator:
+            product = editor.add(node, "Mul", self._matmul_integer(layer, layer_plan, source), name)
+        else:
+            operands = [tensors.dequantize(source, node), self._real_weights(layer, layer_plan)]
+            product = editor.add(node, node.op_type, operands, name, **node.attributes)
+            _take_name(product, node)
+        self._finish(layer, layer_plan, [product, steps])
+
+    def _matmul_integer(self, layer: Layer, layer_plan: LayerPlan, source: Codes) -> list[ir.Value]:
+        """The two factors of the product: its sums and their unit."""
         editor, node, name = self._editor, layer.node, layer.name
         weights = self._weights(layer, layer_plan, inputs_first=True)
         operands = [source.values, weights.values, source.zero_point, weights.zero_point]
         sums = editor.add(node, "MatMulInteger", operands, f"{name}_sums")
         steps = editor.add(node, "Mul", [source.scale, weights.scale], f"{name}_steps")
         wide = editor.add(node, "Cast", [sums], f"{name}_cast", to=_FLOAT)
-        factors = [wide, steps]
-        if peaks is not None:
-            factors = [editor.add(node, "Mul", factors, f"{name}_even"), peaks]
+        _take_name(sums, node)
+        return [wide, steps]
+
+    def _finish(self, layer: Layer, layer_plan: LayerPlan, factors: list[ir.Value]) -> None:
+        """Multiply, and add the bias. The layer's last node is reused, so its readers stay."""
+        editor, node, name = self._editor, layer.node, layer_plan.name
         product = editor.add(node, "Mul", factors, f"{name}_product")
-        # The layer's last node becomes the last of these, so that its readers need no change.
-        maker = sums.producer()
-        assert maker is not None
-        maker.name, node.name = node.name, maker.name
         last = layer.bias_add or node
         last.attributes.clear()
         last.resize_inputs(2)
@@ -202,6 +212,12 @@ class LayerWriter:
         if (id(weights), part) not in self._stored:
             self._stored[id(weights), part] = self._editor.constant(f"{name}_{part}", data)
         return self._stored[id(weights), part]
+
+
+def _take_name(result: ir.Value, node: ir.Node) -> None:
+    maker = result.producer()
+    assert maker is not None
+    maker.name, node.name = node.name, maker.name
 
 
 def _row_scales(weights: Weights) -> Array:

@@ -9,7 +9,8 @@ from qtool.graph.edit import Editor, graph_of
 from qtool.graph.layers import Layer
 from qtool.graph.query import attribute, operand, producer
 from qtool.graph.roles import Role, clamp_bounds, data_inputs, role_of
-from qtool.quantization.plan import LEAST_PEAK, ByteInput, ChannelMap, Plan, Quantizer
+from qtool.quantization.plan import ByteInput, ChannelMap, Plan, Quantizer
+from qtool.quantization.rows import LEAST_STEP, steps_per_unit
 from qtool.signature import Array
 
 _AXES_AS_INPUT_OPSET = 18
@@ -42,7 +43,7 @@ class TensorWriter:
         self._codes: dict[tuple[ir.Value, Quantizer | None], Codes] = {}
         self._dequantized: dict[tuple[Codes, ir.Graph], ir.Value] = {}
         self._mapped: dict[tuple[ir.Value, ChannelMap], ir.Value] = {}
-        self._normalised: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
+        self._rows: dict[tuple[ir.Value, int], tuple[Codes, ir.Value]] = {}
         self._axes: dict[ir.Value, int] = {}
         self._results: dict[ir.Value, Codes] = {}
         for name, tensor in plan.tensors.items():
@@ -84,23 +85,26 @@ class TensorWriter:
             )
         return self._mapped[value, wanted]
 
-    def per_token(self, value: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """Each row over its largest magnitude, and those magnitudes."""
-        if value not in self._normalised:
+    def quantize_rows(self, value: ir.Value, zero_point: int) -> tuple[Codes, ir.Value]:
+        """The codes of each row over its own step, and those steps. See `rows`."""
+        if (value, zero_point) not in self._rows:
             editor, name = self._editor, value.name
-            sizes = editor.add(value, "Abs", [value], f"{name}_sizes")
-            if editor.model.opset_imports[""] < _AXES_AS_INPUT_OPSET:
-                peaks = editor.add(value, "ReduceMax", [sizes], f"{name}_largest", axes=[-1])
-            else:
-                last = editor.ints(f"{name}_axes", -1)
-                peaks = editor.add(value, "ReduceMax", [sizes, last], f"{name}_largest")
-            least = editor.constant(f"{name}_least", np.float32(LEAST_PEAK))
-            peaks = editor.add(value, "Max", [peaks, least], f"{name}_peaks")
-            self._normalised[value] = (
-                editor.add(value, "Div", [value, peaks], f"{name}_even"),
-                peaks,
-            )
-        return self._normalised[value]
+            needed = []
+            for op, by in zip(("ReduceMin", "ReduceMax"), steps_per_unit(zero_point), strict=True):
+                factors = [self._row_end(value, op), editor.constant(f"{name}_step_per_unit", by)]
+                needed.append(editor.add(value, "Mul", factors, f"{name}_needed_step"))
+            least = editor.constant(f"{name}_least_step", np.float32(LEAST_STEP))
+            steps = editor.add(value, "Max", [*needed, least], f"{name}_steps")
+            even = editor.add(value, "Div", [value, steps], f"{name}_in_steps")
+            codes = self.quantize(even, Quantizer(1.0, zero_point, "uint8"))
+            self._rows[value, zero_point] = codes, steps
+        return self._rows[value, zero_point]
+
+    def _row_end(self, value: ir.Value, op: str) -> ir.Value:
+        editor, name = self._editor, f"{value.name}_row_end"
+        if editor.model.opset_imports[""] < _AXES_AS_INPUT_OPSET:
+            return editor.add(value, op, [value], name, axes=[-1])
+        return editor.add(value, op, [value, editor.ints(f"{name}_axes", -1)], name)
 
     def per_channel(
         self,
