@@ -14,7 +14,7 @@ from qtool.calibration.probe import Probe
 from qtool.calibration.record import Calibration, Part
 from qtool.calibration.sites import Site, find_sites
 from qtool.calibration.statistics import TensorStatistics
-from qtool.calibration.tokens import turned_down, typical_name
+from qtool.calibration.tokens import peaks_name, row_peaks, turned_down, typical_name
 from qtool.data.dataset import Batch, Dataset
 from qtool.graph import normalise
 from qtool.graph.layers import find_layers
@@ -59,12 +59,11 @@ class Collector:
         ):
             # One sample a call: results then cannot depend on how the data is split.
             for index, batch in enumerate(dataset.batches(1)):
-                call = feeds_hash(batch.feeds)
-                digest = (digest + call) % DIGEST_MODULUS
+                digest = (digest + feeds_hash(batch.feeds)) % DIGEST_MODULUS
                 calibration.sketch |= Sketch.of(map(shortened, sample_hashes(batch)))
                 if len(fills) < 2:
                     fills.add(_fill_of(batch))
-                observe = partial(_observe, calibration, batch, call >> 204)
+                observe = partial(_observe, calibration, batch)
                 running.append(lanes.submit(self._take, batch, observe, counters, [*running]))
                 while len(running) >= (self._lanes if index else 1):
                     if running.popleft().result() > _SMALL_CALL_BYTES and self._lanes > 1:
@@ -101,20 +100,21 @@ def _fill_of(batch: Batch) -> str | None:
 
 
 def _observe(
-    calibration: Calibration, batch: Batch, call: int, name: str, site: Site, arrays: list[Array]
+    calibration: Calibration, batch: Batch, name: str, site: Site, arrays: list[Array]
 ) -> None:
-    def observed(key: str, x: Array, real: Array) -> TensorStatistics:
+    def observed(key: str, x: Array, real: Array, axis: int | None = site.axis) -> None:
         if key not in calibration.tensors:
-            calibration.tensors[key] = TensorStatistics.suited_to(x, site.axis)
+            calibration.tensors[key] = TensorStatistics.suited_to(x, axis)
         statistics = calibration.tensors[key]
         statistics.elements += x.size
         statistics.observe(real)
-        return statistics
 
-    for turn, x in enumerate(arrays):
+    for x in arrays:
         real = batch.real_tokens(x, site.axis)
-        statistics = observed(name, x, real)
-        if site.per_call:
-            statistics.observe_call(x, call + turn)
+        observed(name, x, real)
         if site.uneven_tokens:
-            observed(typical_name(name), x, turned_down(real))
+            real = turned_down(real)
+            observed(typical_name(name), x, real)
+        if site.has_rows:
+            peaks = row_peaks(real)
+            observed(peaks_name(name), peaks, peaks, None)

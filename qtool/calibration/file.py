@@ -1,31 +1,32 @@
-"""The calibration file: a zip of one JSON header and six `.npy` arrays. See docs/formats.md."""
+"""The calibration file: a zip of one JSON header and five `.npy` arrays. See docs/formats.md."""
 
 import json
 import zipfile
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Final, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field
 
 from qtool.calibration import exact_sum
-from qtool.calibration.digest import Sketch, shortened
+from qtool.calibration.digest import DIGEST_MODULUS, Sketch, shortened
 from qtool.calibration.exact_sum import LIMBS
 from qtool.calibration.record import Calibration, Part
-from qtool.calibration.statistics import KEPT_CALLS, MAX_CHANNELS, TensorStatistics
+from qtool.calibration.statistics import MAX_CHANNELS, TensorStatistics
 from qtool.data.limits import check_expansion
 from qtool.errors import QtoolError, brief
 from qtool.files import atomic_path
 from qtool.kernels.statistics import BINS
 from qtool.signature import Array
 
-FORMAT_VERSION = 2
+FORMAT_VERSION: Final = 2
 MAX_TOTAL_CHANNELS = 1 << 22
 _MAX_HEADER_BYTES = 1 << 26
 _MAX_COUNT = 1 << 48
 _LARGEST = 2.0**64  # a larger value's square is not a float32, so its tensor is not `finite`
 _SUM_TOLERANCE, _UNDERFLOW = 0.05, 1e-18
 _NPY_HEADER_BYTES = 1024
+_CALL_HASH_SHIFT = 204  # version 1 kept the top 52 bits
 _Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -40,17 +41,16 @@ class _TensorEntry(BaseModel):
     channels: int = Field(gt=0, le=MAX_CHANNELS)
     elements: int = Field(ge=0, lt=1 << 63)
     finite: bool
-    calls: list[int] = Field(max_length=KEPT_CALLS)
 
 
 class _Header(BaseModel):
     format: Literal["qtool-calibration"]
-    version: int
+    version: Literal[2]
     model_sha256: _Sha256
     normaliser_version: int
     parts: list[_PartEntry] = Field(min_length=1)
-    sketch: str = ""
-    fill: str | None = None
+    sketch: str
+    fill: str | None
     tensors: dict[str, _TensorEntry]
 
 
@@ -73,7 +73,6 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
                 channels=s.channels,
                 elements=s.elements,
                 finite=s.finite,
-                calls=list(s.call_ranges),
             )
             for name, s in tensors.items()
         },
@@ -90,9 +89,7 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
                 description = {"descr": dtype, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(member, description)
                 for statistics in tensors.values():
-                    field = getattr(statistics, name)
-                    for piece in field.values() if isinstance(field, dict) else [field]:
-                        member.write(piece.astype(dtype, copy=False).tobytes())
+                    member.write(getattr(statistics, name).astype(dtype, copy=False).tobytes())
 
 
 def read_calibration(path: Path) -> Calibration:
@@ -117,7 +114,6 @@ def read_calibration(path: Path) -> Calibration:
 
 def _layout(header: _Header) -> dict[str, tuple[str, tuple[int, ...]]]:
     channels = sum(entry.channels for entry in header.tensors.values())
-    per_call = sum(2 * entry.channels * len(entry.calls) for entry in header.tensors.values())
     if channels > MAX_TOTAL_CHANNELS:
         raise QtoolError(
             f"The calibration has over {MAX_TOTAL_CHANNELS} channels, which qtool refuses. "
@@ -129,7 +125,6 @@ def _layout(header: _Header) -> dict[str, tuple[str, tuple[int, ...]]]:
         "runners_up": ("<f4", (channels, 2)),
         "sums": ("<i8", (channels, 2, LIMBS)),
         "counts": ("<i8", (channels, 2, BINS)),
-        "call_ranges": ("<f4", (per_call,)),
     }
 
 
@@ -141,7 +136,23 @@ def _read_header(archive: zipfile.ZipFile, path: Path) -> _Header:
             f"{path} is a calibration of format {fields['version']}, and this qtool reads up to "
             f"{FORMAT_VERSION}. Upgrade qtool."
         )
-    return _Header.model_validate(fields)
+    return _Header.model_validate(_migrated(fields) if fields["version"] == 1 else fields)
+
+
+def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """A version 1 header as version 2.
+
+    Version 1 kept the ranges of some single calls. They gave samples away, and are not read.
+    The hashes of those calls become the sketch.
+    """
+    calls = {c << _CALL_HASH_SHIFT for entry in fields["tensors"].values() for c in entry["calls"]}
+    sketch = Sketch.of(map(shortened, calls))
+    if len(sketch.hashes) == 1:  # it would say that all samples are equal, so the digest must agree
+        samples = sum(part["samples"] for part in fields["parts"])
+        digest = sum(int(part["digest"], 16) for part in fields["parts"])
+        if (digest - samples * min(calls)) % DIGEST_MODULUS >= samples << _CALL_HASH_SHIFT:
+            sketch = Sketch()
+    return {**fields, "version": 2, "sketch": sketch.as_text(), "fill": None}
 
 
 def _read(archive: zipfile.ZipFile, name: str, dtype: str, shape: tuple[int, ...]) -> Array:
@@ -164,41 +175,20 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
         raise ValueError("its shards do not belong together")
     calibration = Calibration(header.model_sha256, header.normaliser_version, parts)
     calibration.sketch, calibration.fill = Sketch.from_text(header.sketch), header.fill
-    start, call_ranges = 0, arrays["call_ranges"]
+    start = 0
     for name, entry in header.tensors.items():
-        rows, size = slice(start, start + entry.channels), 2 * entry.channels * len(entry.calls)
-        low, high, sums, counts = (arrays[key][rows] for key in ("low", "high", "sums", "counts"))
-        ranges = call_ranges[:size].reshape(-1, 2, entry.channels)
-        calls = dict(zip(entry.calls, ranges, strict=True))
-        statistics = calibration.tensors[name] = TensorStatistics(
-            entry.axis,
-            low,
-            high,
-            arrays["runners_up"][rows],
-            sums,
-            counts,
-            entry.elements,
-            entry.finite,
-            calls,
+        own = {key: array[start : start + entry.channels] for key, array in arrays.items()}
+        statistics = TensorStatistics(
+            entry.axis, **own, elements=entry.elements, finite=entry.finite
         )
-        if entry.finite and not _is_possible(statistics, ranges):
+        if entry.finite and not _is_possible(statistics):
             raise ValueError(f"the statistics of {name!r} are impossible")
-        start, call_ranges = rows.stop, call_ranges[size:]
-    if header.version == 1:
-        calibration.sketch = _sketch_of_version_1(header, arrays)
+        calibration.tensors[name], start = statistics, start + entry.channels
     return calibration
 
 
-def _sketch_of_version_1(header: _Header, arrays: dict[str, Array]) -> Sketch:
-    """It kept the top 52 bits of some calls' hashes. A call of one sample has that one's hash."""
-    calls = (call for entry in header.tensors.values() for call in entry.calls)
-    sketch = Sketch.of(shortened(call << 204) for call in calls)
-    is_one_call = np.isinf(arrays["runners_up"]).all()  # perhaps a fixed batch of unlike samples
-    return Sketch() if is_one_call else sketch
-
-
 @np.errstate(all="ignore")
-def _is_possible(statistics: TensorStatistics, call_ranges: Array) -> bool:
+def _is_possible(statistics: TensorStatistics) -> bool:
     """Whether some data could give them, which is all that planning relies on."""
     low, high, counts = statistics.low, statistics.high, statistics.counts
     peak = np.maximum(-low, high).astype(np.float64)
@@ -211,6 +201,5 @@ def _is_possible(statistics: TensorStatistics, call_ranges: Array) -> bool:
         (low - slack <= mean) & (mean <= high + slack),
         (power >= 0) & (power <= (peak + slack) ** 2),
         np.isinf(seconds) | ((low <= seconds) & (seconds <= high)),
-        np.isfinite(call_ranges) & (call_ranges[:, :1] <= call_ranges[:, 1:]),
     )
     return all(condition.all() for condition in conditions)

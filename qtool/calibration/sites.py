@@ -12,8 +12,8 @@ from qtool.graph.roles import Role, clamp_bounds, data_inputs, keeps_axes, role_
 @dataclass(frozen=True)
 class Site:
     axis: int | None = None
-    per_call: bool = False
-    """The ranges of single calls are kept too, to tell what dynamic quantization would gain."""
+    has_rows: bool = False
+    """A Gemm or MatMul reads it, so each row could get a range of its own."""
     uneven_tokens: bool = False
     """Its rows may differ widely in size, so typical ones get statistics of their own."""
     skip: ir.Value | None = None
@@ -49,7 +49,7 @@ def find_sites(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, Site]:
     sites: dict[ir.Value, Site] = {}
     for layer in layers:
         is_even = layer.is_conv or producer(layer.input, "LayerNormalization") is not None
-        site = Site(layer.channel_axis, per_call=not layer.is_conv, uneven_tokens=not is_even)
+        site = Site(layer.channel_axis, has_rows=not layer.is_conv, uneven_tokens=not is_even)
         sites.setdefault(layer.input, site)
     axes = {value: site.axis for value, site in sites.items()}
     for layer in layers:

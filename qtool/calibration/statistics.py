@@ -1,7 +1,7 @@
 """What is known about one tensor. It is the same in any order, and however it is sharded."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,7 +14,6 @@ if IS_COMPILED:
     from qtool.kernels import _native
 
 MAX_CHANNELS = 1 << 16
-KEPT_CALLS = 32
 
 
 @dataclass
@@ -32,8 +31,6 @@ class TensorStatistics:
     elements: int = 0
     """All that were computed, padding tokens included; the statistics leave padding out."""
     finite: bool = True
-    call_ranges: dict[int, Array] = field(default_factory=dict)
-    """Each channel's low and high in single calls: those with the lowest hashes of their feeds."""
 
     @classmethod
     def empty(cls, axis: int | None, channels: int) -> "TensorStatistics":
@@ -76,13 +73,6 @@ class TensorStatistics:
             exact_sum.add(self.sums, np.ascontiguousarray(moments[2:].T))
             count_bins(x, self.top_keys, self.counts)
 
-    def observe_call(self, x: Array, call: int) -> None:
-        """Remember the ranges that dynamic quantization would meet, padding and all."""
-        if len(self.call_ranges) < KEPT_CALLS or call < max(self.call_ranges):
-            ranges = channel_moments(self._by_channel(x))[:2].astype(np.float32)
-            if np.isfinite(ranges).all():
-                self._keep({call: ranges})
-
     def merge(self, other: "TensorStatistics") -> None:
         """Take in `other`, which is used up."""
         if (self.axis, self.channels) != (other.axis, other.channels):
@@ -96,16 +86,12 @@ class TensorStatistics:
         self.counts += other.counts
         self.elements += other.elements
         self.finite &= other.finite
-        self._keep(other.call_ranges)
 
     def _by_channel(self, x: Array) -> Array:
         if self.axis is not None and (x.ndim < -self.axis or x.shape[self.axis] != self.channels):
             self._pool_channels()
         outer = 1 if self.axis is None else math.prod(x.shape[: self.axis])
         return np.ascontiguousarray(x).reshape(outer, self.channels, -1)
-
-    def _keep(self, ranges: dict[int, Array]) -> None:
-        self.call_ranges = dict(sorted({**self.call_ranges, **ranges}.items())[:KEPT_CALLS])
 
     def _rank(self, low: Array, high: Array, *, is_second: bool = False) -> None:
         """Enter extremes for second place, which goes to the loser against the current first."""
@@ -140,7 +126,3 @@ class TensorStatistics:
         self.axis, self.low, self.high = None, self.low[:1], self.high[:1]
         self.runners_up = self.empty(None, 1).runners_up
         self.sums, self.counts = self.sums.sum(0)[None], self.counts.sum(0)[None]
-        self.call_ranges = {
-            call: np.array([[low.min()], [high.max()]])
-            for call, (low, high) in self.call_ranges.items()
-        }

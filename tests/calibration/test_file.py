@@ -8,6 +8,7 @@ import pytest
 
 import qtool
 from qtool import QtoolError
+from qtool.api.merge import merge
 from qtool.calibration.file import read_calibration
 from tests.engine.models import oracle, parse, sqnr_db
 from tests.quantization.kinds import KINDS
@@ -16,18 +17,41 @@ from tests.quantization.kit import matrix, normal
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def test_a_version_1_file_opens_whole_and_quantizes(tmp_path):
-    model, stored = FIXTURES / "model.onnx", FIXTURES / "version-1.calib"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_opens_whole_and_quantizes(tmp_path, version):
+    model, stored = FIXTURES / "model.onnx", FIXTURES / f"version-{version}.calib"
     calibration = read_calibration(stored)
     assert calibration.samples == 24
-    assert set(calibration.tensors) == {"x", "r", "p", "f", "y"}
+    added = {"f (typical tokens)", "f (row peaks)"} if version == 2 else set()
+    assert set(calibration.tensors) == {"x", "r", "p", "f", "y", *added}
     assert calibration.tensors["x"].counts.sum() == 24 * 3 * 6 * 6
-    assert len(calibration.tensors["f"].call_ranges) == 24
+    assert len(calibration.sketch.hashes) == 24
     report = qtool.quantize(model, tmp_path / "int8.onnx", calibration=stored)
     assert [layer.treatment for layer in report.quantization.layers] == ["static", "static"]
     feeds = {"x": normal(8, 3, 6, 6, std=0.9)}
     actual = qtool.Session(tmp_path / "int8.onnx").run(feeds)["y"]
     assert sqnr_db(oracle(onnx.load(model), feeds)["y"], actual) > 25
+
+
+def test_migration_keeps_every_statistic_and_drops_the_ranges_of_single_calls(tmp_path):
+    merge([FIXTURES / "version-1.calib"], tmp_path / "new.calib")
+    with np.load(FIXTURES / "version-1.calib") as old, np.load(tmp_path / "new.calib") as new:
+        assert set(old) - set(new) == {"call_ranges"}
+        assert json.loads(new["header.json"])["version"] == 2
+        for name in set(new) - {"header.json"}:
+            np.testing.assert_array_equal(new[name], old[name])
+
+
+def test_a_tabular_model_leaves_no_row_in_the_file(tmp_path):
+    text = "(float[N,8] x) => (float[N,8] y) { y = MatMul(x, W) }"
+    onnx.save(parse(text, W=matrix(8, 8)), tmp_path / "model.onnx")
+    x = normal(60, 8)
+    qtool.calibrate(tmp_path / "model.onnx", {"x": x}, tmp_path / "m.calib")
+    with np.load(tmp_path / "m.calib") as stored:
+        arrays = [stored[name].ravel() for name in stored if name != "header.json"]
+    kept = np.isin(x, np.concatenate(arrays).astype(np.float32))
+    assert kept.sum(0).max() <= 4  # each column's two lowest and two highest
+    assert kept.sum(1).max() <= 3
 
 
 @pytest.mark.parametrize("name", ["residual_block", "tied_embedding", "both_branches_of_an_if"])
@@ -67,4 +91,3 @@ def test_padding_counts_in_neither_a_last_batch_nor_a_sentence(tmp_path):
     found = qtool.calibrate(tmp_path / "model.onnx", {"x": x, "attention_mask": mask}).tensors["x"]
     assert found.counts.sum() == 7 * 3 * 8
     np.testing.assert_array_equal(found.high, x[:, :3].max((0, 1)))
-    assert all(ranges[1].min() == 1000 for ranges in found.call_ranges.values())

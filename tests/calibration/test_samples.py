@@ -11,7 +11,6 @@ import qtool
 from qtool import QtoolError
 from qtool.api.merge import merge
 from qtool.calibration.digest import SKETCH_SIZE
-from qtool.calibration.file import read_calibration
 from tests.engine.models import parse
 from tests.quantization.kit import matrix
 
@@ -72,10 +71,6 @@ def test_a_model_without_a_sketch_is_known_by_its_digest(tmp_path):
     onnx.save(proto, out)
     assert qtool.evaluate(model, out, {"x": X[19::-1]}).data.measured_on == "calibration"
     assert qtool.evaluate(model, out, {"x": X[20:40]}).data.measured_on == "held_out"
-
-
-def test_a_version_1_file_gives_a_sketch():
-    assert len(read_calibration(FIXTURES / "version-1.calib").sketch.hashes) == 24
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,6 @@ def observed(arrays, ids, axis=-2):
     statistics = TensorStatistics.suited_to(arrays[ids[0]], axis)
     for call in ids:
         statistics.observe(arrays[call])
-        statistics.observe_call(arrays[call], call)
     return statistics
 
 
