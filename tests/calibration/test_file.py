@@ -50,7 +50,7 @@ def test_a_tabular_model_leaves_no_row_in_the_file(tmp_path):
     with np.load(tmp_path / "m.calib") as stored:
         arrays = [stored[name].ravel() for name in stored if name != "header.json"]
     kept = np.isin(x, np.concatenate(arrays).astype(np.float32))
-    assert kept.sum(0).max() <= 4  # each column's two lowest and two highest
+    assert kept.sum() <= 4 * 8 + 1  # two values at each end of a column, and the least row peak
     assert kept.sum(1).max() <= 3
 
 

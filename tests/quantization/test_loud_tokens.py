@@ -39,7 +39,9 @@ def test_quiet_tokens_keep_their_precision(tmp_path, model, options):
 
 
 def test_static_ranges_lose_them_and_are_still_given_on_request(tmp_path):
-    result = quantized(tmp_path, *with_a_loud_first_token(), activations="static")
+    result = quantized(
+        tmp_path, *with_a_loud_first_token(), activations="static", allow_collapse=True
+    )
     assert result.treatments == ["static"]
     assert quiet_sqnr_db(result) < 10
 
