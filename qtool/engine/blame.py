@@ -11,6 +11,10 @@ from qtool.graph.limits import OverLimit
 from qtool.graph.load import load_model
 
 
+class EngineBug(RuntimeError):
+    """The engine failed at something that ONNX Runtime does."""
+
+
 def blame(
     error: Exception,
     model: Path | ir.Model,
@@ -33,6 +37,6 @@ def blame(
             raise error from None
         raise refusal from error
     did = "loads this model" if feeds is None else "runs this model on these inputs"
-    raise RuntimeError(
+    raise EngineBug(
         f"ONNX Runtime {did}, but qtool's engine fails: {type(error).__name__}: {brief(error)}"
     ) from error

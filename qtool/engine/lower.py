@@ -6,8 +6,8 @@ import numpy as np
 
 from qtool.engine.graph import Graph, Node
 from qtool.engine.ops import codes, copies, glue, products, transformer, views  # noqa: F401
-from qtool.engine.ops.registry import OPERATORS
-from qtool.engine.ops.windows import is_same_pooling, with_explicit_pads
+from qtool.engine.ops.pooling import POOLS, lower_pooling
+from qtool.engine.ops.registry import OPERATORS, Lower
 from qtool.engine.steps import Builder
 from qtool.engine.view import Value
 
@@ -27,9 +27,8 @@ def lower_nodes(builder: Builder, nodes: Iterable[Node], values: dict[str, Value
         for node in nodes:
             builder.node_name = node.name
             operands = [values[name] if name else None for name in node.inputs]
-            if is_same_pooling(node):
-                node, operands[0] = with_explicit_pads(node, values[node.inputs[0]])
-            results = OPERATORS[node.op].lower(builder, node, *operands)
+            lower: Lower = lower_pooling if node.op in POOLS else OPERATORS[node.op].lower
+            results = lower(builder, node, *operands)
             if isinstance(results, list):
                 values.update(zip(node.outputs, results, strict=False))
             else:

@@ -2,21 +2,21 @@
 
 import gc
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qtool.engine.blame import blame
+from qtool.engine.blame import EngineBug, blame
 from qtool.engine.coverage import Coverage, Tally
 from qtool.engine.feeds import checked_feeds, input_quant
-from qtool.engine.importer import all_nodes, spec_of
 from qtool.engine.program import Program
 from qtool.engine.source import Source, source_of
 from qtool.engine.stage import Context, Timing
 from qtool.files import StrPath
 from qtool.graph.load import ModelFile, load_model
-from qtool.kernels import Backend, get_backend
+from qtool.kernels import Backend, Quant, get_backend
 from qtool.signature import Array, TensorSpec
 
 _WORTH_COLLECTING_BYTES = 1 << 25
@@ -51,30 +51,35 @@ class Session:
         self.backend, self.isa, self.threads = kernels.name, kernels.isa, kernels.threads
         self._tally, self._libraries = Tally(), tuple(map(Path, op_libraries))
         file = model if isinstance(model, ModelFile) else load_model(model)
-        self.files = file.files
+        self.inputs, self.outputs, self.files = file.inputs, file.outputs, file.files
+        self.is_dynamic = any(op.startswith("DynamicQuantize") for op in file.op_types)
+        self._quants: dict[str, Quant | None] = {}
         # Needed only after a failure, so a model that we read ourselves is not kept in memory.
         self._model = file.model if file is model else file.path.absolute()
+        self._program: Program | Exception
         try:
             self._load(source_of(file.model), kernels)
         except Exception as error:
-            blame(error, file.model, self._libraries)
+            # ONNX Runtime notices weights that do not fit their layer only when it runs the
+            # layer. So if it loads the model, the first inputs must decide whose fault this is.
+            with suppress(EngineBug):
+                blame(error, file.model, self._libraries)
+            self._program = error
         if file is not model and file.path.stat().st_size > _WORTH_COLLECTING_BYTES:
             del file
             gc.collect()  # onnx-ir's graphs are cyclic, and this one holds a copy of the weights
 
     def _load(self, source: Source, kernels: Backend) -> None:
-        graph, proto = source.graph(), source.proto
-        self.inputs = tuple(spec_of(value) for value in proto.input if value.name in graph.inputs)
-        self.outputs = tuple(map(spec_of, proto.output))
-        self.is_dynamic = any(n.op_type.startswith("DynamicQuantize") for n in all_nodes(proto))
+        graph = source.graph()
         graph.fixed = {spec.name for spec in self.inputs if spec.dtype is not None}
         self._quants = {
             spec.name: input_quant(graph, spec.name)
             for spec in self.inputs
             if spec.dtype in (np.uint8, np.int8)
         }
-        context = Context(kernels, source.opsets, self._libraries, self._tally)
-        self._program = Program(graph, context)
+        self._program = Program(
+            graph, Context(kernels, source.opsets, self._libraries, self._tally)
+        )
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Outputs by name. An 8-bit input takes its codes, or a `QTensor` with any parameters."""
@@ -93,6 +98,8 @@ class Session:
     def _run(self, feeds: Mapping[str, Any], timings: list[Timing] | None) -> dict[str, Array]:
         inputs = checked_feeds(feeds, self.inputs, self._quants)
         try:
+            if isinstance(self._program, Exception):
+                raise self._program
             with np.errstate(all="ignore"):
                 results = self._program(inputs, {}, timings)
         except Exception as error:

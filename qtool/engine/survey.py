@@ -42,8 +42,9 @@ def _layers(graph: Graph) -> Iterator[IntegerLayer]:
     for node in graph.having(*PRODUCTS):
         weights = graph.constant(Operands(*node.inputs).w)
         if weights is not None and node.op == "qtool:Conv":
-            groups, (outputs, inputs) = node.attrs.get("group", 1), weights.shape[:2]
-            weights = weights.reshape(groups, outputs // groups, inputs, -1)
+            groups, shape = node.attrs.get("group", 1), weights.shape
+            fits = len(shape) > 2 and weights.size and groups > 0 and shape[0] % groups == 0
+            weights = weights.reshape(groups, shape[0] // groups, shape[1], -1) if fits else None
         elif weights is not None:
             columns = np.atleast_2d(weights.swapaxes(-1, -min(weights.ndim, 2)))
             weights = columns.reshape(1, -1, columns.shape[-1], 1)

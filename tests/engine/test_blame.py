@@ -55,6 +55,24 @@ def test_data_that_onnx_runtime_refuses_too_is_the_users_fault():
         Session("model.onnx").run({"x": floats(2, 7)})
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "wf = DequantizeLinear <axis = 0> (w, five)  y = Conv (d, wf)",
+        "wf = DequantizeLinear <axis = 0> (w, six)  y = Conv <group = 4> (d, wf)",
+        "wf = DequantizeLinear <axis = 4> (w, six)  y = Add (d, wf)",
+        "g = Gather (five, seven)  y = Add (d, g)",
+    ],
+)
+def test_weights_that_onnx_runtime_refuses_only_when_it_runs_them(body):
+    text = f"(uint8[1,4,3,3] q) => (float[] y) {{ d = DequantizeLinear (q, s)  {body} }}"
+    model = parse(text, s=0.03, w=weights(6, 4, 3, 3), five=scales(5), six=scales(6), seven=7)
+    onnx.save(model, "model.onnx")
+    with pytest.raises(QtoolError):
+        Session("model.onnx").run({"q": np.zeros((1, 4, 3, 3), np.uint8)})
+    assert CliRunner().invoke(main, ["inspect", "model.onnx"]).exit_code in (0, 2)
+
+
 def test_a_bug_in_matching_layers_is_not_taken_for_an_unknown_form(monkeypatch):
     onnx.save(
         parse("(float[n,8] x) => (float[n,64] y) { y = MatMul (x, w) }", w=floats(8, 64)), "f.onnx"

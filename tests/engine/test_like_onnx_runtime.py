@@ -30,6 +30,14 @@ def test_same_pooling(op, mode, taps, stride, dilation):
     check(body, floats(1, 2, 12, 15), options={"atol": 1.1 * STEP, "fused": dilation == 1})
 
 
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("taps", [9, 10])
+def test_a_pooling_window_larger_than_the_image(op, taps):
+    body = f"""p = {op} <kernel_shape = [{taps}, 3], strides = [2, 2]> (d)
+        r = QuantizeLinear (p, s, z)  y = DequantizeLinear (r, s, z)"""
+    check(body, floats(1, 2, 8, 8), options={"atol": 1.1 * STEP})
+
+
 @pytest.mark.parametrize("end", [2**63 - 1, 2**31 - 1, 2**63 - 2])
 @pytest.mark.parametrize("start", [-1, 2])
 def test_slicing_backwards_to_the_largest_integer(start, end):

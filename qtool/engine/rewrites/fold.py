@@ -26,7 +26,10 @@ def fold_constants(graph: Graph, backend: Backend, own: Container[str] = ()) -> 
         if (node.is_own and node.op not in own) or not can_lower(graph, node):
             continue
         values: dict[str, Value] = {name: graph.array(name) for name in node.reads}
-        lower_nodes(builder, [node], values)
+        try:
+            lower_nodes(builder, [node], values)
+        except (IndexError, ValueError):
+            continue  # it fails again if it is ever run, when `blame` has inputs to judge by
         for name in node.outputs:
             if isinstance(result := values.get(name), np.ndarray | np.generic):
                 budget.spend(result.nbytes if result.base is None else 0)
