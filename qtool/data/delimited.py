@@ -86,7 +86,7 @@ class DelimitedFile:
         return best, readings[best]
 
     def _without_titles(self, rows: list[Row], is_value: Callable[[str], bool]) -> list[Row]:
-        """A title has no value in it, and fewer cells than the rows below or no known name."""
+        """A title holds no value. It is shorter than the rest, or lies above known names alone."""
         if self._options.header is False:
             return rows
         filled = [sum(map(bool, row.cells[1:])) for row in rows]  # pandas names no first column
@@ -97,7 +97,9 @@ class DelimitedFile:
             if any(map(is_value, row.cells)):
                 return rows[max(index - 1, 0) :]
             if is_full:
-                is_title = any(self._named(r) == r.width for r in rows[index + 1 : index + 2])
+                is_title = any(
+                    self._named(r) == r.width >= row.width for r in rows[index + 1 : index + 2]
+                )
                 return rows[index + is_title :]
         return rows
 

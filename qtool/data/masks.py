@@ -184,8 +184,11 @@ def _changed(feed: Array, tokens: Array) -> Array:
 def _relative_change(a: Array, b: Array) -> Array:
     if a.shape != b.shape:
         return np.ones(1)
+    if np.array_equal(a, b):
+        return np.zeros_like(a)
     a, b = a.astype(np.float32, copy=False), b.astype(np.float32, copy=False)
     sizes = np.abs(a)
     # The median, since a masked logit would swamp a mean.
-    usual = np.median(nonzero) if (nonzero := sizes[sizes > 0]).size else 0
+    nonzero = sizes[sizes > 0]
+    usual = np.median(nonzero[:: nonzero.size // 4096 + 1]) if nonzero.size else 0
     return np.asarray(np.nan_to_num(np.abs(a - b) / (sizes + np.abs(b) + usual)))

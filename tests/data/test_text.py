@@ -134,6 +134,8 @@ def test_a_text_that_is_a_column_name_does_not_become_the_header(read, word):
     rows = f"good,1\nbad,0\n{word},1\nfilm,0\n"
     assert len(read("d.csv", "comment,stars\n" + rows, columns=["1"])) == 4
     assert len(read("d.csv", rows, columns=["1"])) == 4
+    unlabelled = f"comment,stars\n{word},\n{rows}"
+    assert len(read("d.csv", unlabelled, columns=["1"], header=True, no_labels=True)) == 5
 
 
 @pytest.mark.parametrize(

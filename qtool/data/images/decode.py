@@ -22,6 +22,7 @@ _FORMATS = {
 IMAGE_SUFFIXES = frozenset(_FORMATS)
 
 _DEEP_FORMATS = ("PNG", "TIFF", "PPM")
+_TIFF_BITS_TAG, _TIFF_PLANAR_TAG = 258, 284
 _USUAL_DEPTHS = (8, 10, 12, 14, 16)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow turns colour to grey
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -84,7 +85,8 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
 
 
 def _is_deep(stored: ImageFile.ImageFile) -> bool:
-    return stored.mode.startswith("I") or _byte_order(stored) is not None
+    is_deep_tiff = 16 in getattr(stored, "tag_v2", {}).get(_TIFF_BITS_TAG, ())
+    return stored.mode.startswith("I") or is_deep_tiff or _byte_order(stored) is not None
 
 
 def _byte_order(stored: ImageFile.ImageFile) -> re.Match[str] | None:
@@ -97,18 +99,20 @@ def _deep_values(path: Path) -> Array:
     """[height, width] for grey, or [height, width, 3]."""
     with _opened(path) as stored:
         is_grey, order = stored.mode.startswith("I"), _byte_order(stored)
+        if not is_grey and getattr(stored, "tag_v2", {}).get(_TIFF_PLANAR_TAG) == 2:
+            raise _unreadable(path, "its 16-bit colours are stored in separate planes.")
         with _pillow(path):
             values = np.asarray(_upright(stored))
     if is_grey:
         if values.min() < 0 or values.max() > 65535:
             raise _unreadable(path, "it has values outside 0 to 65535, with no set range.")
         return values
-    assert order is not None
     # Pillow keeps only the high byte of a 16-bit colour. Told the other order, it keeps the low.
-    if order[1] == "LA":
+    kind, byte_order = order.groups() if order else ("", "")
+    if kind == "LA":
         layout, channels = "ARGB", np.s_[..., :1]
-    elif order[1] in ("RGB", "RGBA", "RGBX"):
-        layout, channels = f"{order[1]};16{_OTHER_BYTE[order[2]]}", np.s_[..., :3]
+    elif kind in ("RGB", "RGBA", "RGBX"):
+        layout, channels = f"{kind};16{_OTHER_BYTE[byte_order]}", np.s_[..., :3]
     else:
         raise _unreadable(path, "its 16-bit pixels are neither grey nor plain RGB.")
     with _opened(path) as stored:
@@ -119,7 +123,7 @@ def _deep_values(path: Path) -> Array:
         with _pillow(path):
             low = np.asarray(_upright(stored))
     whole: Array = values[channels].astype(np.uint16) << 8 | low[channels]
-    return whole[..., 0] if order[1] == "LA" else whole
+    return whole[..., 0] if kind == "LA" else whole
 
 
 def _upright(stored: Image.Image) -> Image.Image:
