@@ -8,6 +8,8 @@ from onnx_ir.passes.common import InlinePass
 
 from qtool.engine.graph import Graph, Stored
 from qtool.engine.importer import import_graph
+from qtool.errors import brief
+from qtool.graph.limits import OverLimit
 
 
 @dataclass(frozen=True)
@@ -39,4 +41,11 @@ def source_of(model: ir.Model) -> Source:
 
 def inlined_copy(model: ir.Model) -> ir.Model:
     """It shares the weights."""
-    return InlinePass()(model.clone()).model if model.functions else model.clone()
+    copy = model.clone()
+    try:
+        return InlinePass()(copy).model if copy.functions else copy
+    except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
+        raise OverLimit(
+            f"qtool cannot inline the model's local functions: {brief(error)}. "
+            "Export it without them."
+        ) from error

@@ -24,7 +24,7 @@ MAX_FOLDING_BYTES_PER_WEIGHT = 32
 
 
 class OverLimit(QtoolError):
-    """The model may be sound, but it is past one of these limits."""
+    """The model may be sound, but it is past a limit of qtool's."""
 
 
 def check_size(name: object, sizes: Sequence[int]) -> None:

@@ -230,6 +230,9 @@ def _check_schemas(
         if form in passed or not _is_current(node.op_type, version):
             continue
         passed.add(form)
+        # ONNX Runtime would keep the low 32 bits of such an axis, and go on.
+        if any(a.name == "axis" and not -(1 << 31) <= a.i < 1 << 31 for a in node.attribute):
+            raise Unreadable(f"the axis of its {node.op_type} node {node.name!r} is too large")
         try:
             onnx.checker.check_node(_outline(node), context)
         except onnx.checker.ValidationError as error:

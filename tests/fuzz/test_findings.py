@@ -11,9 +11,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 import qtool
+from qtool.api.inspect import inspect
 from qtool.calibration.file import read_calibration, write_calibration
 from qtool.data import limits
+from qtool.evaluation.layers.matching import match_layers
 from qtool.graph.load import load_model
+from qtool.graph.normalise import normalise
 
 X = np.random.default_rng(0).normal(size=(4, 16)).astype(np.float32)
 
@@ -45,6 +48,9 @@ DAMAGE = {
     "Mismatched attribute": lambda m: m.graph.node[0].attribute.append(
         helper.make_attribute("transB", 0.5)
     ),
+    "axis of its Softmax": lambda m: m.graph.node.append(
+        helper.make_node("Softmax", ["y"], ["p"], axis=2**63 - 1)
+    ),
     "one value": lambda m: m.graph.node.add(op_type="Constant", output=["c"]),
 }
 
@@ -60,6 +66,23 @@ def test_a_comment_in_another_encoding_stops_nothing(tmp_path):
     model = model_of("{ y = Gemm (x, w, b) }")
     model.doc_string = "@@"
     assert qtool.quantize(saved(model, tmp_path), tmp_path / "out.onnx").passed
+
+
+def test_a_function_that_is_given_a_graph_is_over_a_limit(tmp_path):
+    model = model_of("""{ y = local.Dense <body = g () => (float[] r) { r = Relu (x) }> (x, w) }
+        <domain: "local", opset_import: ["": 17]> Dense (a, m) => (c) { c = MatMul (a, m) }""")
+    model.opset_import.add(domain="local", version=1)
+    for read in (inspect, qtool.Session):
+        with pytest.raises(qtool.QtoolError, match="cannot inline"):
+            read(saved(model, tmp_path))
+
+
+def test_a_scalar_with_a_scale_for_each_channel_is_an_unknown_form(tmp_path):
+    reference = load_model(saved(model_of("{ y = Gemm (x, w, b) }"), tmp_path))
+    model = model_of("""<int32 code = {1}> { q = QuantizeLinear (w, b)  v = DequantizeLinear (q, b)
+        c = DequantizeLinear <axis = 0> (code, b)  y = Gemm (x, v, c) }""")
+    matches = match_layers(normalise(reference), load_model(saved(model, tmp_path)))
+    assert [reason for reason in matches.missed if "form that qtool does not know" in reason]
 
 
 def test_a_blank_bias_does_not_crash_onnx_runtime(tmp_path):

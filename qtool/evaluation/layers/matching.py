@@ -89,7 +89,7 @@ def match_layers(model: ir.Model, quantized: ModelFile) -> Matches:
                 matches.found.append(
                     counterparts.layer(layer, other) if layer else counterparts.table(node, other)
                 )
-            except (UnknownForm, ValueError):  # NumPy's error for shapes that do not fit
+            except (UnknownForm, ValueError, ZeroDivisionError):  # shapes or ranks that do not fit
                 reason = "quantized in a form that qtool does not know, or with other shapes"
         if reason:
             matches.missed.setdefault(reason, []).append(str(node.name))
