@@ -1,6 +1,5 @@
 """Timing models on qtool's engine and in other runtimes, side by side."""
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,10 +20,10 @@ from qtool.evaluation.runners import Runner, openvino_runner
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.save import open_file_in_ort
 from qtool.kernels.cpus import cpu_name
+from qtool.notices import warn
 from qtool.signature import Array, Feeds, TensorSpec
 
 _IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 64
-_log = logging.getLogger("qtool")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +107,7 @@ def bench(
             except QtoolError as error:
                 if options.engines:
                     raise
-                _log.warning("%s is left out. %s", engine, error)
+                warn(f"{engine} is left out. {error}")
         if options.profile:
             result.profiles[str(path)] = _profile(session, feeds, options.seconds / 2)
     for name in sizes.keys() - known:

@@ -1,6 +1,5 @@
 """What a model takes, what it is made of, and how it will run."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from qtool.evaluation.portability import Finding, portability, saturating_channe
 from qtool.graph import ort_fusion
 from qtool.graph.load import ModelFile, load_model, tensors_of
 from qtool.graph.macs import SECOND_FACTOR
+from qtool.notices import warn
 from qtool.signature import TensorSpec
 
 _LAYER_OPS = {*SECOND_FACTOR, *ort_fusion.INTEGER_KERNELS, "MatMulNBits"}
@@ -147,7 +147,7 @@ def _layers(file: ModelFile, op_libraries: Sequence[Path]) -> list[QuantizedLaye
     try:
         kernels, unknown = ort_fusion.kernels_by_mark(model, op_libraries), "merged or removed"
     except QtoolError as error:
-        logging.getLogger("qtool").warning("%s", error)
+        warn(f"{error}")
         kernels, unknown = {}, "ONNX Runtime cannot load the model"
     saturating = saturating_channels(model)
     layers = []

@@ -1,7 +1,5 @@
 """What a quantized model must pass before it is handed over."""
 
-import logging
-
 import onnx
 
 from qtool.api.request import Request
@@ -9,10 +7,9 @@ from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError, brief
 from qtool.graph.load import ModelFile
 from qtool.graph.save import open_in_ort
+from qtool.notices import warn
 from qtool.quantization.plan import Plan, Treatment
 from qtool.runtime import OrtSession
-
-_log = logging.getLogger("qtool")
 
 
 def check_is_useful(plan: Plan, file: ModelFile) -> None:
@@ -42,8 +39,6 @@ def verify(staged: ModelFile, request: Request, file: ModelFile, data: Dataset |
         try:
             onnx.checker.check_model(file.path)
         except onnx.checker.ValidationError as inherited:
-            _log.warning(
-                "ONNX's checker refuses the float model, and so its copy: %s", brief(inherited)
-            )
+            warn(f"ONNX's checker refuses the float model, and so its copy: {brief(inherited)}")
         else:
             raise RuntimeError(f"The quantized model is not valid ONNX: {error}") from error

@@ -2,13 +2,13 @@
 
 import base64
 import hashlib
-import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from qtool.data.dataset import Batch, Dataset
+from qtool.notices import warn
 from qtool.signature import Feeds
 
 DIGEST_MODULUS = 1 << 256
@@ -83,9 +83,8 @@ def overlap_with_record(dataset: Dataset, sketch: Sketch, samples: int, digest: 
 def is_held_out(overlap: str | None) -> bool:
     """Whether there is no overlap. If there is one, the user is told."""
     if overlap:
-        logging.getLogger("qtool").warning(
-            "The evaluation data is not held out: the calibration saw %s. "
-            "Evaluate on samples that it did not see.",
-            overlap,
+        warn(
+            f"The evaluation data is not held out: the calibration saw {overlap}. Evaluate on "
+            "samples that it did not see."
         )
     return overlap is None

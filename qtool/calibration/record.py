@@ -1,12 +1,12 @@
 """A calibration: the statistics of one model's tensors, and where they came from."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qtool.calibration.digest import DIGEST_MODULUS, Sketch
 from qtool.calibration.statistics import TensorStatistics
 from qtool.errors import QtoolError
+from qtool.notices import warn
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,9 @@ class Calibration:
     def warn_of_missing_shards(self) -> None:
         shards = [part.shard for part in self.parts if part.shard]
         if shards:
-            logging.getLogger("qtool").warning(
-                "The calibration holds %d of %d shards. `qtool merge` joins it with the rest.",
-                len(shards),
-                shards[0][1],
+            warn(
+                f"The calibration holds {len(shards)} of {shards[0][1]} shards. `qtool merge` "
+                "joins it with the rest."
             )
 
     def check_is_varied(self) -> None:

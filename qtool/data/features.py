@@ -1,6 +1,5 @@
 """Which columns of a table feed which input of the model, and which one is the label."""
 
-import logging
 import math
 import re
 from itertools import islice
@@ -12,9 +11,8 @@ from qtool.data.request import Request
 from qtool.data.table import Table
 from qtool.data.textfiles import folded
 from qtool.errors import QtoolError
+from qtool.notices import warn
 from qtool.signature import TensorSpec
-
-_log = logging.getLogger("qtool")
 
 
 class Features:
@@ -82,7 +80,7 @@ class Features:
         indexes = set(map(folded, labels.INDEX_NAMES))
         columns = [column for column in columns if folded(table.header[column]) not in indexes]
         if self._count(columns) > wanted > 0 and (notes := list(filter(self._is_note, columns))):
-            _log.warning("%s has no numbers in %s: left out.", table.path, table.named(notes))
+            warn(f"{table.path} has no numbers in {table.named(notes)}: left out.")
             columns = [column for column in columns if column not in notes]
         if self.label is None and (score := self._score()) in columns:
             if wanted < 0:
@@ -93,10 +91,10 @@ class Features:
             if self._count(columns) > wanted:
                 columns = [column for column in columns if column != score]
         if len(columns) > 1 and wanted in (self._count(columns), -1):
-            _log.warning(
-                "The model does not name its features, so they are taken in the file's order: %s. "
-                "Pass --columns to confirm or change that.",
-                listing([table.header[column] for column in columns]),
+            warn(
+                "The model does not name its features, so they are taken in the file's order: "
+                f"{listing([table.header[column] for column in columns])}. Pass --columns to "
+                "confirm or change that."
             )
         return columns
 

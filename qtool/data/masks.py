@@ -1,6 +1,5 @@
 """Which input marks padding, and with which value. The model is run to find out."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +8,11 @@ import numpy as np
 from qtool.data.conform import is_mask, listing
 from qtool.data.dataset import Padding
 from qtool.errors import QtoolError
+from qtool.notices import warn
 from qtool.signature import Array, Feeds, TensorSpec
 
 RunModel = Callable[[Feeds], Mapping[str, Any]]
 
-_log = logging.getLogger("qtool")
 _MOST_TOKENS = 16
 # Relative changes of an output. The gap between them keeps a faint effect from passing for none.
 _NO_CHANGE, _CLEAR_CHANGE = 1e-5, 1e-3
@@ -52,10 +51,10 @@ def find_padding(
 
 
 def warn_of_unknown_sense(name: str) -> None:
-    _log.warning(
-        "Neither value of %r was seen to hide a token, so every position is calibrated and "
-        "scored. If it marks padding, give its value there: --padding %s=0 or --padding %s=1.",
-        *[name] * 3,
+    warn(
+        f"Neither value of {name!r} was seen to hide a token, so every position is calibrated and "
+        f"scored. If it marks padding, give its value there: --padding {name}=0 or --padding "
+        f"{name}=1."
     )
 
 

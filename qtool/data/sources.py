@@ -1,6 +1,5 @@
 """The one door to data: tell its kind, and open it for a model's inputs."""
 
-import logging
 import os
 import random
 from collections import defaultdict
@@ -30,11 +29,11 @@ from qtool.data.tabular import TabularReader
 from qtool.data.text import TextReader
 from qtool.errors import QtoolError
 from qtool.files import StrPath
+from qtool.notices import warn
 from qtool.signature import Array, TensorSpec
 
 DataSource = StrPath | Mapping[str, ArrayLike] | Array | Iterable[Any] | Dataset
 
-_log = logging.getLogger("qtool")
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _TEXT_SUFFIXES = (*TABLE_SUFFIXES, ".txt", ".text", ".raw")
 _UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm")
@@ -156,7 +155,7 @@ def _open_folder(folder: Path, request: Request) -> Reader:
     images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES]
     if arrays and images:
         fewer = listing(min(arrays, images, key=len), 3)
-        _log.warning("%s has both images and arrays. The fewer are left out: %s.", folder, fewer)
+        warn(f"{folder} has both images and arrays. The fewer are left out: {fewer}.")
     if len(arrays) <= len(images):
         return _open_images(folder, names, request, folder)
     if request.options.feeds:
@@ -179,7 +178,7 @@ def _open_images(folder: Path, names: Sequence[str], request: Request, given: Pa
             "test_data_set_* folders. Read anything else with --loader."
         )
     if unread := [name for name in others if suffix_of(name) in _UNREAD_IMAGE_SUFFIXES]:
-        _log.warning("Left out, since qtool cannot decode them: %s.", listing(unread, 3))
+        warn(f"Left out, since qtool cannot decode them: {listing(unread, 3)}.")
     return ImageReader(folder, images, others, request)
 
 
@@ -187,7 +186,7 @@ def _check_image_options(path: Path, request: Request) -> None:
     """For data that is not images. One command may read images too, so most are only warned of."""
     options = request.options
     if any((options.preset, options.preprocessor, options.resize, options.crop, options.mean)):
-        _log.warning("%s is not an image folder, so no preprocessing is applied to it.", path)
+        warn(f"{path} is not an image folder, so no preprocessing is applied to it.")
     if options.labels and request.with_labels:
         raise QtoolError(
             f"--labels is for image folders. Put the labels of {path} in it, "

@@ -1,6 +1,5 @@
 """A run of float operators that ONNX Runtime executes as a model of its own."""
 
-import logging
 import os
 import time
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -18,6 +17,7 @@ from qtool.engine.island_work import Counted, counted_nodes, measure_work
 from qtool.engine.ops.elementwise import is_plain
 from qtool.engine.stage import Context, Timing
 from qtool.errors import QtoolError
+from qtool.notices import warn
 from qtool.runtime import OrtSession
 from qtool.signature import Array, TensorSpec
 
@@ -78,9 +78,7 @@ class Island:
         try:
             return measure_work(self._typed(feeds), self._counted, feeds, self._open)
         except QtoolError as error:
-            logging.getLogger("qtool").warning(
-                "The float work of %s is missing from the count. %s", self.name, error
-            )
+            warn(f"The float work of {self.name} is missing from the count. {error}")
             return []
 
     def _build(self, graph: Graph, nodes: Sequence[Node], constants: list[str]) -> onnx.ModelProto:

@@ -70,7 +70,8 @@ class ModelFile:
 
     @property
     def is_quantized(self) -> bool:
-        return not _QUANTIZED_OPS.isdisjoint(self.op_types)
+        is_ours = "qtool.plan" in self.model.metadata_props
+        return is_ours or not _QUANTIZED_OPS.isdisjoint(self.op_types)
 
 
 def load_model(path: StrPath) -> ModelFile:

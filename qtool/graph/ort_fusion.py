@@ -67,6 +67,8 @@ def why_float(node: ir.Node, kernel: str) -> str:
         return f"its input is not quantized again after the {between.op_type} before it"
     if kernel == "MatMulNBits":
         return "only its weights are quantized; ONNX Runtime may round its input to 8 bits itself"
+    if x is None and weights is None and _is_scaled_codes(input_at(node, 1)):
+        return "only its weights are quantized"
     if x is None and weights is None:
         fixed = any(is_constant(input_at(node, index)) for index in (0, 1))
         return "it is not quantized" if fixed else "it multiplies two float activations"
@@ -124,6 +126,12 @@ def _dequantizer(value: ir.Value | None) -> ir.Node | None:
     while move := producer(value, "Identity", "Reshape", "Transpose"):
         value = move.inputs[0]
     return producer(value, "DequantizeLinear")
+
+
+def _is_scaled_codes(value: ir.Value | None) -> bool:
+    scaling = producer(value, "Mul")
+    cast = scaling and producer(scaling.inputs[0], "Cast")
+    return scaling is not None and cast is not None and is_constant(scaling.inputs[1])
 
 
 def _code_type(node: ir.Node) -> ir.DataType | None:

@@ -1,12 +1,12 @@
 """Chooses a backend by name."""
 
 import functools
-import logging
 import os
 from importlib import import_module
 
 from qtool.errors import QtoolError, suggestion
 from qtool.kernels.backend import Backend
+from qtool.notices import warn
 
 # Each module has `create(threads, device) -> Backend`, which raises QtoolError if it is unusable.
 BACKENDS = {
@@ -51,9 +51,8 @@ def _default() -> str:
     problem = native_problem()
     if problem is None:
         return "native"
-    logging.getLogger("qtool").warning(
-        "%s, so int8 layers run on the NumPy reference backend: the same results, much slower. "
-        "Install a C++17 compiler and reinstall qtool to fix this.",
-        problem,
+    warn(
+        f"{problem}, so int8 layers run on the NumPy reference backend: the same results, much "
+        "slower. Install a C++17 compiler and reinstall qtool to fix this."
     )
     return "reference"

@@ -1,6 +1,5 @@
 """Finding an image folder's labels: in a table, in YOLO files or in its sub-folders' names."""
 
-import logging
 import posixpath
 import unicodedata
 from collections import defaultdict
@@ -20,8 +19,7 @@ from qtool.data.numbers import TRUTH_VALUES, is_number
 from qtool.data.request import Request
 from qtool.data.table import Table
 from qtool.errors import QtoolError
-
-_log = logging.getLogger("qtool")
+from qtool.notices import warn
 
 _TABLE_FILES = ("labels.csv", "labels.tsv", "labels.jsonl", "metadata.csv", "metadata.jsonl")
 _FILE_NAMES = (
@@ -73,7 +71,7 @@ def find_labels(
     if request.score_widths and len(classes) > (0 if request.options.classes else 1):
         return _from_sub_folders(folder, images, request)
     if tables := [name for name in others if suffix_of(name) in (".csv", ".tsv")]:
-        _log.warning("%s is not read. If it holds labels, pass it to --labels.", folder / tables[0])
+        warn(f"{folder / tables[0]} is not read. If it holds labels, pass it to --labels.")
     return Labelling(images)
 
 
@@ -109,7 +107,7 @@ def _from_table(path: Path, images: Sequence[str], request: Request) -> Labellin
             )
         rows[found[0]] = position
     if unlisted := [name for index, name in enumerate(images) if index not in rows]:
-        _log.warning("Left out, since %s has no label for them: %s.", path, listing(unlisted, 3))
+        warn(f"Left out, since {path} has no label for them: {listing(unlisted, 3)}.")
     read = labels.read_labels(table, label, request)
     order = sorted(rows)
     values = read.values[[rows[index] for index in order]]
@@ -215,9 +213,9 @@ def _alphabetical(folder: Path, names: Sequence[str], request: Request) -> Class
         raise _needs_classes(folder, fault)
     if order != sorted(names, key=lambda name: natural_order(name.casefold())):
         raise _needs_classes(folder, "their order depends on how capitals or numbers are sorted")
-    _log.warning(
-        "Classes are taken in alphabetical order: %s. Pass --classes to confirm or change that.",
-        listing(order, 4),
+    warn(
+        f"Classes are taken in alphabetical order: {listing(order, 4)}. Pass --classes to confirm "
+        "or change that."
     )
     return Classes(tuple(order), str(folder))
 

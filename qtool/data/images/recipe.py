@@ -1,6 +1,5 @@
 """How an image is prepared: from a preset or a preprocessor file, then the user's options."""
 
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,8 +9,7 @@ import pydantic
 from qtool.data.options import ChannelOrder, DataOptions, Interpolation, Preset, Size
 from qtool.data.textfiles import read_json
 from qtool.errors import QtoolError
-
-_log = logging.getLogger("qtool")
+from qtool.notices import warn
 
 
 @dataclass(frozen=True)
@@ -85,9 +83,10 @@ def recipe_for(options: DataOptions, *, takes_bytes: bool) -> Recipe:
             f"but pixels go from 0 to {recipe.pixel_range:g}. Add --pixel-range 255."
         )
     if not (takes_bytes or options.preset or options.preprocessor or any(scaling.values())):
-        _log.warning(
-            "Pixels go to the model from 0 to 1, with no mean or std. If it was trained otherwise, "
-            "pass --preset, --preprocessor, or --mean and --std; --pixel-range 1 confirms this."
+        warn(
+            "Pixels go to the model from 0 to 1, with no mean or std. If it was trained "
+            "otherwise, pass --preset, --preprocessor, or --mean and --std; --pixel-range 1 "
+            "confirms this."
         )
     return recipe
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from qtool.graph.query import attribute, constant, input_at, is_constant
 from qtool.signature import Array
 
-_PASSING = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Transpose")
+_PASSING = ("Cast", "DequantizeLinear", "Identity", "Mul", "QuantizeLinear", "Reshape", "Transpose")
 _MAX_DEPTH = 8
 
 

@@ -83,8 +83,16 @@ class LayerWriter:
     def _real_weights(self, layer: Layer, layer_plan: LayerPlan) -> ir.Value:
         weights, name = self._weights(layer, layer_plan), f"{layer.name}_weight"
         axis = {"axis": layer.output_axis} if rank(weights.scale) else {}
-        # In a subgraph, ONNX Runtime fails to load a weight-only MatMul with outer weights.
         near = weights.values if layer_plan.treatment is Treatment.WEIGHT_ONLY else layer.node
+        if near is weights.values and not layer.is_conv and self._target.integer_operators:
+            # Behind a DequantizeLinear, ONNX Runtime would round this layer's input as well.
+            wide = self._editor.add(near, "Cast", [weights.values], f"{name}_cast", to=_FLOAT)
+            assert layer_plan.weights is not None
+            steps = layer_plan.weights.scale
+            if steps.ndim and layer.output_axis == 0:
+                steps = steps[:, None]
+            scale = self._once(layer_plan.weights, f"steps_{steps.ndim}", layer.name, steps)
+            return self._editor.add(near, "Mul", [wide, scale], name)
         return self._editor.add(near, "DequantizeLinear", weights.inputs, name, **axis)
 
     def _write_qlinear_conv(
