@@ -31,6 +31,10 @@ _FILE_BROWSERS_OWN = (".DS_Store", "Thumbs.db")
 Calls = Iterator[tuple[Batch, dict[str, Array]]]
 
 
+class _NoSampleAxis(QtoolError):
+    """An output can be saved only from calls with one sample."""
+
+
 @dataclass(frozen=True)
 class Saved:
     samples: int
@@ -60,8 +64,17 @@ def run_on_data(
     # With dynamic ranges, a sample's result would depend on the others in its batch.
     size = batch_size or (_BATCH_SIZE if is_archive and not session.is_dynamic else 1)
     save = _save_archive if is_archive else _save_files
-    with progress.task("Running", len(dataset)) as advance:
-        return Saved(len(dataset), save(_calls(session, dataset, size, advance), output))
+
+    def run(size: int) -> Saved:
+        with progress.task("Running", len(dataset)) as advance:
+            return Saved(len(dataset), save(_calls(session, dataset, size, advance), output))
+
+    try:
+        return run(size)
+    except _NoSampleAxis:
+        if batch_size or size == 1:
+            raise
+    return run(1)
 
 
 def _calls(session: Session, dataset: Dataset, size: int, advance: progress.Advance) -> Calls:
@@ -166,7 +179,7 @@ class _Spool:
     def append(self, batch: Batch, array: Array) -> None:
         if not _has_sample_axis(batch, array):
             if not batch.whole_call and batch.rows_fed > 1:
-                raise QtoolError(
+                raise _NoSampleAxis(
                     f"The output {self._name!r} has the shape {list(array.shape)} for "
                     f"{batch.rows_fed} samples, so axis 0 does not count them. "
                     f"Pass --batch-size 1. Or: {_FOLDER_HINT}"

@@ -158,6 +158,26 @@ def test_an_interrupt_leaves_the_old_outputs_or_all_the_new(job, number):
         assert state == before or state.items() >= after.items()
 
 
+def test_a_folder_of_outputs_never_holds_two_runs(model, tmp_path):
+    folder = tmp_path / "out" / "calls"
+
+    def run(*more):
+        arguments = ["run", model, "--data", tmp_path / "data.npy", "-o", folder, *more]
+        return CliRunner().invoke(main, list(map(str, arguments)))
+
+    def interrupt(event):
+        signal.raise_signal(signal.SIGINT)
+
+    assert run().exit_code == 0
+    before = contents(folder)
+    np.save(tmp_path / "data.npy", np.ones((1, 80), np.float32))
+    states = [contents(folder) for _ in failing_runs(folder.parent, run, interrupt)]
+    after = contents(folder)
+    assert (len(before), len(after)) == (2, 1)
+    assert {state.keys() == before.keys() for state in states} == {True, False}
+    assert all(state in (before, after) for state in states)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot lock a folder")
 def test_two_runs_for_one_output_take_turns(model, tmp_path, monkeypatch):
     """The first run renames a data file that the second is about to clear away as outdated."""

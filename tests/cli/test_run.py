@@ -57,11 +57,11 @@ def test_feeds_give_one_file_for_each_call(tmp_path):
     assert not list(tmp_path.glob("*out.npz*"))
 
 
-def test_an_output_without_a_sample_axis_needs_batches_of_one():
+def test_an_output_without_a_sample_axis_gets_batches_of_one():
     saved("model.onnx", "(float[n,8] x) => (float e)", "e = ReduceSum <keepdims = 0> (y)")
     arguments = ("model.onnx", "--data", "data.npz", "-o", "out.npz")
-    assert "--batch-size 1" in run(*arguments).stderr
-    assert run(*arguments, "--batch-size", 1).exit_code == 0
+    assert "--batch-size 1" in run(*arguments, "--batch-size", 4).stderr
+    assert run(*arguments).exit_code == 0
     assert np.load("out.npz")["e"].shape == (19,)
 
 
