@@ -181,6 +181,12 @@ def test_a_memory_limit_changes_no_other_status():
     assert program(*gated, before=LIMIT).returncode == 1
 
 
+def test_onnx_runtime_starts_without_telemetry(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    watch = on_import("onnxruntime", "os._exit(40 + int(os.environ['ORT_DISABLE_TELEMETRY']))")
+    assert program("inspect", "f.onnx", before=watch).returncode == 41
+
+
 @pytest.mark.parametrize("module", ["click", "qtool.cli.inspect", "numpy"])
 def test_ctrl_c_during_an_import(module):
     ctrl_c = on_import(module, "signal.raise_signal(signal.SIGINT)")
