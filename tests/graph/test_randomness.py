@@ -100,7 +100,7 @@ def test_a_random_model_is_judged_under_the_same_noise_and_stays_random(tmp_path
     model, data = autoencoder()
     result = quantized(tmp_path, model, data, **options)
     source = saved(tmp_path, model).path
-    report = qtool.evaluate(source, result.path, {"x": normal(64, 32, seed=1)}, layers=True)
+    report = qtool.evaluate(source, result.path, data, layers=True)
     assert report.outputs["y"].sqnr_db > 30
     assert min(layer.output_sqnr_db for layer in report.layers) > 30
     assert result.ops["RandomNormalLike"] == 1
