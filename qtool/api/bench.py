@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from qtool.api.data import open_data_for
 from qtool.data.conform import is_attention_mask
 from qtool.data.options import DataOptions
-from qtool.data.sources import DataSource, open_dataset
+from qtool.data.sources import DataSource
 from qtool.engine.session import Session
 from qtool.errors import QtoolError, suggestion
 from qtool.evaluation.latency import LEAST_CALLS, take_turns
@@ -94,7 +95,7 @@ def bench(
         result.backend, result.isa, result.threads = session.backend, session.isa, session.threads
         file = load_model(path)
         known.update(str(n) for spec in file.inputs for n in (spec.name, *(spec.shape or ())))
-        feeds = _feeds(file, sizes, options.batch_size or 1, data, data_options)
+        feeds = _feeds(file, sizes, options, data, data_options)
         result.inputs[str(path)] = [str(TensorSpec(n, x.dtype, x.shape)) for n, x in feeds.items()]
         session.run(feeds)
         for engine in dict.fromkeys(engines):
@@ -164,15 +165,17 @@ def _parsed(shapes: Sequence[str]) -> dict[str, list[int]]:
 def _feeds(
     file: ModelFile,
     sizes: Mapping[str, list[int]],
-    batch: int,
+    options: BenchOptions,
     data: DataSource | None,
     data_options: DataOptions | None,
 ) -> Feeds:
+    batch = options.batch_size or 1
     if data is None:
         return made_up_feeds(file.inputs, sizes, batch)
     if sizes:
         raise QtoolError("--shape is for made-up inputs. With --data, the samples set the shapes.")
-    dataset = open_dataset(data, file.inputs, data_options, outputs=file.outputs, with_labels=False)
+    running = EvalOptions(threads=options.threads, op_libraries=options.op_libraries)
+    dataset = open_data_for(file, data, data_options or DataOptions(), running, with_labels=False)
     return next(iter(dataset.batches(batch))).feeds
 
 

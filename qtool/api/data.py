@@ -1,14 +1,14 @@
-"""How the commands open data for a float model."""
+"""How the commands open data for a model."""
 
 import json
 import re
-from dataclasses import replace
 from functools import cache
 
 from qtool.data.dataset import Conventions, Dataset
 from qtool.data.masks import RunModel
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource, open_dataset
+from qtool.evaluation.metadata import read_metadata
 from qtool.evaluation.options import EvalOptions
 from qtool.graph.load import ModelFile
 from qtool.graph.save import open_file_in_ort
@@ -22,28 +22,25 @@ def open_data_for(
     running: EvalOptions,
     *,
     with_labels: bool = True,
-    like: Dataset | None = None,
+    known: Conventions | None = None,
 ) -> Dataset:
-    """`like` is the calibration's data, when `source` is the same command's evaluation data.
-
-    The two are then read the same way, with their columns in the same order.
-    """
-    known = like.conventions if like else Conventions()
+    """`known` says how the calibration's data was read, so that this data is read the same way."""
+    stated = conventions_in(file) | Conventions(features=_feature_names(file))
     beside = file.path.with_name("preprocessor_config.json")
-    known = replace(
-        known,
-        features=known.features or _feature_names(file),
-        preprocessor=beside if beside.is_file() else None,
-    )
     return open_dataset(
         source,
         file.inputs,
         data_options,
         outputs=file.outputs,
         with_labels=with_labels,
-        known=known,
+        known=known | stated if known else stated,
+        preprocessor=beside if beside.is_file() else None,
         run_model=_runner(file, running),
     )
+
+
+def conventions_in(quantized: ModelFile) -> Conventions:
+    return read_metadata(quantized, "qtool.calibration", Conventions) or Conventions()
 
 
 def _feature_names(file: ModelFile) -> tuple[str, ...]:
@@ -62,6 +59,6 @@ def _runner(file: ModelFile, running: EvalOptions) -> RunModel:
     @cache
     def session() -> OrtSession:
         options = {"threads": running.threads, "op_libraries": running.op_libraries}
-        return open_file_in_ort(file, what="the float model", **options)
+        return open_file_in_ort(file, what="the model", **options)
 
     return lambda feeds: session().run(feeds)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from qtool import notices
-from qtool.api.data import open_data_for
+from qtool.api.data import conventions_in, open_data_for
 from qtool.api.inputs import named_files
 from qtool.api.keywords import gather
 from qtool.calibration.digest import Sketch, is_held_out, overlap_with_record
@@ -68,7 +68,7 @@ def evaluate_with(
     quantization = _recorded_in(quantized)
     if options.eval_samples is not None:
         data_options = replace(data_options, samples=options.eval_samples)
-    dataset = open_data_for(reference, data, data_options, options)
+    dataset = open_data_for(reference, data, data_options, options, known=conventions_in(quantized))
     named = named_files(data_options, options, gates)
     check_report_paths(reports, [*reference.files, *quantized.files, *dataset.files, *named])
 

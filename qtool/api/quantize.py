@@ -119,18 +119,19 @@ class _Job:
         if self.saved:
             self.saved.check_layers(self.context)
         check_options(self.context)
-        self.data, self.held_out = open_data(request, self.file)
-        self._judged_on = self.held_out or self.data
-        if self.data and not self.held_out and (count := request.eval_options.eval_samples):
-            self._judged_on = spread(self.data, count)
+        if request.calibration is not None:
+            self.context.calibration = given_calibration(request.calibration, self.file)
+        datasets = open_data(request, self.file, self.context.calibration)
+        self.data, self._scored, self.held_out = datasets
+        self._judged_on = self.held_out or self._scored
+        if self._scored and not self.held_out and (count := request.eval_options.eval_samples):
+            self._judged_on = spread(self._scored, count)
         self._plan_path = None if kept is None else Path(kept)
-        inputs = input_files(request, self.file, self.data, self.held_out)
+        inputs = input_files(request, self.file, *datasets)
         self.outputs = Outputs(request.output, request.reports, inputs, self._plan_path)
         if self._judged_on and request.gates.needing_data:  # refuses a gate that cannot be computed
             Comparison(self.file, self._judged_on, request.eval_options, request.gates)
-        if request.calibration is not None:
-            self.context.calibration = given_calibration(request.calibration, self.file)
-        elif self.data is not None:
+        if request.calibration is None and self.data is not None:
             self.context.calibration = passes.collect(
                 cluster, self.file, self.context.model, self.data, request.eval_options
             )
@@ -178,7 +179,7 @@ class _Job:
         seed = self.request.data_options.seed
         search = BudgetSearch(self.file, self.context, options, gates, seed, self.outputs.staged)
         assert self._judged_on is not None
-        return search.run(default, self._judged_on, self.data if self._is_unseen else None)
+        return search.run(default, self._judged_on, self._scored if self._is_unseen else None)
 
     def publish(self, plan: Plan, attempt: Attempt, budget: Budget | None = None) -> Report:
         request = self.request

@@ -1,9 +1,10 @@
 """What `quantize` was asked to do, and the files that it was given."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from qtool.api.data import open_data_for
@@ -11,7 +12,7 @@ from qtool.api.inputs import named_files
 from qtool.calibration.digest import is_held_out, overlap_with_data, overlap_with_record
 from qtool.calibration.file import read_calibration
 from qtool.calibration.record import Calibration
-from qtool.data.dataset import Dataset
+from qtool.data.dataset import Conventions, Dataset
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource
 from qtool.errors import QtoolError
@@ -38,36 +39,38 @@ class Request:
     gates: Gates
 
 
-def open_data(request: Request, file: ModelFile) -> tuple[Dataset | None, Dataset | None]:
-    def opened(
-        source: DataSource | None,
-        with_labels: bool,
-        held_out: bool = False,
-        like: Dataset | None = None,
-    ) -> Dataset | None:
-        if source is None:
-            return None
-        options, running = request.data_options, request.eval_options
-        if held_out:  # --samples counts the calibration's
-            options = replace(options, samples=running.eval_samples)
-        return open_data_for(file, source, options, running, with_labels=with_labels, like=like)
+def open_data(
+    request: Request, file: ModelFile, calibration: Calibration | None
+) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
+    """--data to calibrate on, --data to score or search on, and --eval-data.
 
-    if request.data is None:
+    The first two can differ, since an image without a label cannot be scored.
+    """
+    source, gates, running = request.data, request.gates, request.eval_options
+    if source is None:
         if request.options.effort == "high":
             raise QtoolError("--effort high measures its choices on samples. Add --data.")
         if request.eval_data is None:
-            check_gates_without_data(request.gates)
-        if request.calibration is None and request.options.activations == "static":
+            check_gates_without_data(gates)
+        if calibration is None and request.options.activations == "static":
             raise QtoolError("--activations static needs ranges. Add --data or --calibration.")
-    gates, data = request.gates, None
-    if request.eval_data is None:
-        is_scored = gates.drops or gates.floors or gates.baseline or request.eval_options.metrics
-        return opened(request.data, bool(is_scored)), None
-    if gates.drops:
-        with suppress(QtoolError):  # a budget search can use labels here, but needs none
-            data = opened(request.data, True)
-    data = data or opened(request.data, False)
-    return data, opened(request.eval_data, True, held_out=True, like=data)
+    known = calibration.conventions if calibration else Conventions()
+    data = scored = held_out = None
+    if source is not None:
+        source = list(source) if isinstance(source, Iterator) else source
+        opened = partial(open_data_for, file, source, request.data_options, running)
+        data = scored = opened(with_labels=False, known=known)
+        known = data.conventions | known
+        if request.eval_data is None:
+            if gates.drops or gates.floors or gates.baseline or running.metrics:
+                scored = opened(known=known)
+        elif gates.drops:
+            with suppress(QtoolError):  # a budget search can use labels here, but needs none
+                scored = opened(known=known)
+    if request.eval_data is not None:
+        options = replace(request.data_options, samples=running.eval_samples)
+        held_out = open_data_for(file, request.eval_data, options, running, known=known)
+    return data, scored, held_out
 
 
 def input_files(request: Request, file: ModelFile, *datasets: Dataset | None) -> list[Path]:

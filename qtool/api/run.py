@@ -1,5 +1,6 @@
 """Running a model over a data set and saving its outputs."""
 
+import gc
 import os
 import re
 import tempfile
@@ -13,13 +14,16 @@ from typing import IO, Any
 import numpy as np
 
 from qtool import progress
+from qtool.api.data import open_data_for
 from qtool.api.inputs import named_files
 from qtool.data.dataset import Batch, Dataset
 from qtool.data.options import DataOptions
-from qtool.data.sources import DataSource, open_dataset
+from qtool.data.sources import DataSource
 from qtool.engine.session import Session
 from qtool.errors import QtoolError, some_of
+from qtool.evaluation.options import EvalOptions
 from qtool.files import atomic_folder, atomic_path, check_not_read, check_output, scratch_folder
+from qtool.graph.load import load_model
 from qtool.signature import Array, TensorSpec
 
 _BATCH_SIZE = 8
@@ -40,39 +44,42 @@ class Saved:
     samples: int
     outputs: tuple[TensorSpec, ...]
     """The arrays of the .npz file, or of the last file in the folder."""
+    session: Session
 
 
 def run_on_data(
-    session: Session,
-    data: DataSource,
-    output: Path,
-    *,
-    data_options: DataOptions | None = None,
-    batch_size: int | None = None,
-    protected: Sequence[Path] = (),
+    model: Path, data: DataSource, output: Path, data_options: DataOptions, options: EvalOptions
 ) -> Saved:
-    """An `.npz` gets samples on axis 0; any other `output` is a folder. `protected` is spared."""
-    dataset = open_dataset(
-        data, session.inputs, data_options, outputs=session.outputs, with_labels=False
+    """An `.npz` gets samples on axis 0; any other `output` is a folder."""
+    dataset = open_data_for(load_model(model), data, data_options, options, with_labels=False)
+    gc.collect()  # frees that copy of the weights before the engine makes its own
+    session = Session(
+        model,
+        options.threads,
+        options.backend,
+        device=options.device,
+        op_libraries=options.op_libraries,
     )
-    inputs = [*protected, *dataset.files, *named_files(data_options or DataOptions())]
+    inputs = [*session.files, *dataset.files, *named_files(data_options, options)]
     is_archive = output.suffix.lower() == ".npz"
     if is_archive:
         check_output(output, inputs)
     else:
         _check_folder(output, inputs)
     # With dynamic ranges, a sample's result would depend on the others in its batch.
-    size = batch_size or (_BATCH_SIZE if is_archive and not session.is_dynamic else 1)
+    size = options.batch_size or (_BATCH_SIZE if is_archive and not session.is_dynamic else 1)
     save = _save_archive if is_archive else _save_files
 
     def run(size: int) -> Saved:
         with progress.task("Running", len(dataset)) as advance:
-            return Saved(len(dataset), save(_calls(session, dataset, size, advance), output))
+            return Saved(
+                len(dataset), save(_calls(session, dataset, size, advance), output), session
+            )
 
     try:
         return run(size)
     except _NoSampleAxis:
-        if batch_size or size == 1:
+        if options.batch_size or size == 1:
             raise
     return run(1)
 

@@ -73,6 +73,7 @@ class Collector:
                 last.result()
         calibration.parts = [Part(len(dataset), digest)]
         calibration.fill = fills.pop() if len(fills) == 1 else None
+        calibration.conventions = dataset.conventions
         return calibration
 
     def _take(

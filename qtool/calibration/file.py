@@ -13,6 +13,7 @@ from qtool.calibration.digest import DIGEST_MODULUS, Sketch, shortened
 from qtool.calibration.exact_sum import LIMBS
 from qtool.calibration.record import Calibration, Part
 from qtool.calibration.statistics import MAX_CHANNELS, TensorStatistics
+from qtool.data.dataset import Conventions
 from qtool.data.limits import check_expansion
 from qtool.errors import QtoolError, brief
 from qtool.files import atomic_path
@@ -51,6 +52,7 @@ class _Header(BaseModel):
     parts: list[_PartEntry] = Field(min_length=1)
     sketch: str
     fill: str | None
+    conventions: Conventions = Conventions()
     tensors: dict[str, _TensorEntry]
 
 
@@ -67,6 +69,7 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
         ],
         sketch=calibration.sketch.as_text(),
         fill=calibration.fill,
+        conventions=calibration.conventions,
         tensors={
             name: _TensorEntry(
                 axis=s.axis,
@@ -175,7 +178,7 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
         raise ValueError("its shards do not belong together")
     calibration = Calibration(header.model_sha256, header.normaliser_version, parts)
     calibration.sketch, calibration.fill = Sketch.from_text(header.sketch), header.fill
-    start = 0
+    calibration.conventions, start = header.conventions, 0
     for name, entry in header.tensors.items():
         own = {key: array[start : start + entry.channels] for key, array in arrays.items()}
         statistics = TensorStatistics(

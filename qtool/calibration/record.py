@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from qtool.calibration.digest import DIGEST_MODULUS, Sketch
 from qtool.calibration.statistics import TensorStatistics
+from qtool.data.dataset import Conventions
 from qtool.errors import QtoolError
 from qtool.notices import warn
 
@@ -28,6 +29,8 @@ class Calibration:
     sketch: Sketch = field(default_factory=Sketch)
     fill: str | None = None
     """Such as "x = 0.0", where each input held one and the same value throughout."""
+    conventions: Conventions = field(default_factory=Conventions)
+    """How the data was read."""
 
     @property
     def samples(self) -> int:
@@ -48,6 +51,12 @@ class Calibration:
             raise QtoolError(
                 f"{source} was made by another release of qtool than the files before it. "
                 "Calibrate every shard with one release."
+            )
+        own, others = self.conventions.features, other.conventions.features
+        if own != others and set(own) == set(others):
+            raise QtoolError(
+                f"{source} read the table's columns in another order than the files before it. "
+                "Calibrate each with the same --columns."
             )
         for part in other.parts:
             self._check_is_new(part, source)
@@ -78,6 +87,7 @@ class Calibration:
 
     def _add_samples(self, other: "Calibration") -> None:
         self.sketch |= other.sketch
+        self.conventions &= other.conventions
         self.fill = self.fill if self.fill == other.fill else None
         for name, statistics in other.tensors.items():
             if name in self.tensors:

@@ -40,18 +40,18 @@ def command(
 ) -> None:
     """Run a model on qtool's int8 kernels and save its outputs."""
     from qtool.api.run import run_on_data
-    from qtool.engine.session import Session
+    from qtool.evaluation.options import EvalOptions
     from qtool.report.wording import percent, plural
 
-    session = Session(model, threads, backend, device=device, op_libraries=op_libraries)
-    saved = run_on_data(
-        session,
-        data,
-        output,
-        data_options=data_options,
+    running = EvalOptions(
         batch_size=batch_size,
-        protected=[*session.files, *op_libraries],
+        threads=threads,
+        backend=backend,
+        device=device,
+        op_libraries=op_libraries,
     )
+    saved = run_on_data(model, data, output, data_options, running)
+    session = saved.session
     console.out.print(f"Wrote {plural(saved.samples, 'sample')} to {output}", soft_wrap=True)
     for spec in saved.outputs:
         console.out.print(f"  {spec}", soft_wrap=True)

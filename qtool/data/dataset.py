@@ -62,14 +62,26 @@ class Padding:
 
 @dataclass(frozen=True)
 class Conventions:
-    """Choices that must be the same for all the data of one model."""
+    """Choices that must be the same for all the data of one model, so a calibration keeps them."""
 
     features: tuple[str, ...] = ()
     """The names of a table's feature columns, in the model's order."""
-    preprocessor: Path | None = None
-    """A preprocessor_config.json beside the model."""
     bit_depth: int | None = None
     padding: Padding | None = None
+
+    def __post_init__(self) -> None:
+        if self.bit_depth not in (None, *range(1, 17)):
+            raise ValueError("a bit depth is from 1 to 16")
+        if self.padding and self.padding.value not in (None, 0, 1):
+            raise ValueError("a mask is 0 or 1 at padding")
+
+    def __or__(self, other: "Conventions") -> "Conventions":
+        """These, with the other's where these say nothing."""
+        return Conventions(**{name: x or getattr(other, name) for name, x in vars(self).items()})
+
+    def __and__(self, other: "Conventions") -> "Conventions":
+        """What both say."""
+        return Conventions(**{n: x for n, x in vars(self).items() if x == getattr(other, n)})
 
 
 class Dataset(ABC):

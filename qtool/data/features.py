@@ -25,7 +25,8 @@ class Features:
         self.label = labels.label_column(table, request, labels.LABEL_NAMES)
         columns = self._given() or self._named_as_inputs() or self._known() or self._in_file_order()
         self.by_input = self._shared_out(columns)
-        self.names = tuple(table.header[column] for column in columns) if table.header else ()
+        names = tuple(table.header[column] for column in columns if table.header)
+        self.names = names if len(set(map(folded, names))) == len(names) else ()
         if self.label is None or (self.label in columns and not request.options.label_column):
             self.label = None if (score := self._score()) in columns else score
         if not request.options.columns:

@@ -1,6 +1,7 @@
 """What a reader knows of the model and of the user's wishes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from qtool.data.dataset import Conventions
 from qtool.data.options import DataOptions
@@ -15,6 +16,8 @@ class Request:
     with_labels: bool
     known: Conventions
     """What the model states, or what its other data has settled."""
+    preprocessor: Path | None
+    """A preprocessor_config.json beside the model."""
 
     @property
     def score_widths(self) -> list[int | None]:

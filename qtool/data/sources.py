@@ -47,6 +47,7 @@ def open_dataset(
     outputs: Sequence[TensorSpec] = (),
     with_labels: bool = True,
     known: Conventions | None = None,
+    preprocessor: Path | None = None,
     run_model: masks.RunModel | None = None,
 ) -> Dataset:
     """`outputs` tell how many classes there are, and an embedder from a classifier of pairs.
@@ -60,7 +61,8 @@ def open_dataset(
     if not inputs:
         raise QtoolError("The model has no inputs, so it takes no data.")
     with_labels = with_labels and not options.no_labels
-    request = Request(tuple(inputs), tuple(outputs), options, with_labels, known or Conventions())
+    known = known or Conventions()
+    request = Request(tuple(inputs), tuple(outputs), options, with_labels, known, preprocessor)
     if isinstance(source, str | os.PathLike):
         reader = _open_path(Path(source), request)
     else:
@@ -81,10 +83,13 @@ def _named_by(options: DataOptions) -> list[Path]:
 
 def _padding(reader: Reader, request: Request, run: masks.RunModel | None) -> Padding | None:
     """Found before any subset is taken, so that every shard and every worker has the same."""
-    given, padding = request.options.padding, request.known.padding
+    given, known, padding = request.options.padding, request.known.padding, None
     if given is not None:
         padding = masks.given_padding(given, request.inputs)
-    elif padding is None and masks.may_have_mask(request.inputs):
+    elif known and known.value is not None and any(x.name == known.input for x in request.inputs):
+        padding, where = known, f"{known.input!r} is {known.value}"
+        reader.inferred += (f"Padding is where {where}, as in the calibration.",)
+    elif masks.may_have_mask(request.inputs):
         (first,) = StreamedDataset(reader, request.inputs, [0]).batches(1)
         padding, how = masks.find_padding(first.feeds, request.inputs, run)
         reader.inferred += how

@@ -50,6 +50,8 @@ class ImageReader(Reader):
             *([preprocessor_file(Path(preprocessor))] if preprocessor else []),
         )
         depth = request.options.bit_depth or request.known.bit_depth
+        if depth and not request.options.bit_depth:
+            self.inferred += (f"16-bit images use {depth} bits, as in the calibration.",)
         if depth is None and (depth := clear_bit_depth(folder / name for name in images)):
             self.inferred += (f"The 16-bit images of {folder} use all 16 bits: white is 65535.",)
         self.conventions = Conventions(bit_depth=depth)
@@ -94,4 +96,4 @@ def _stated_preprocessor(request: Request) -> Path | None:
     options, dtype = request.options, request.inputs[0].dtype
     chosen = (options.preset, options.preprocessor, options.pixel_range, options.mean, options.std)
     takes_floats = dtype is not None and dtype.kind == "f"
-    return request.known.preprocessor if takes_floats and not any(chosen) else None
+    return request.preprocessor if takes_floats and not any(chosen) else None

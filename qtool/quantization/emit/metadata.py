@@ -58,7 +58,8 @@ def _describe_calibration(context: Context) -> dict[str, object] | None:
         return None
     weights = sum(layer.weight.size for layer in context.layers)
     sketch = seen.sketch.as_text(max(weights // _WEIGHTS_PER_HASH, _FEWEST_HASHES))
-    return {"samples": seen.samples, "sha256": seen.data_digest, "sketch": sketch}
+    conventions = {name: value for name, value in asdict(seen.conventions).items() if value}
+    return {"samples": seen.samples, "sha256": seen.data_digest, "sketch": sketch, **conventions}
 
 
 def _describe_maps(plan: Plan) -> dict[str, object] | None:
