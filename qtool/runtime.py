@@ -1,12 +1,13 @@
 """ONNX Runtime sessions, set up one way for the whole tool."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from qtool.errors import QtoolError, brief, raise_if_out_of_memory
+from qtool.resources import ALL_CORES, Resources
 from qtool.signature import Array
 
 _CUDA = "CUDAExecutionProvider"
@@ -41,27 +42,25 @@ class OrtSession:
         model: Path | bytes,
         *,
         what: str = "the model",
-        threads: int | None = None,
-        op_libraries: Sequence[Path] = (),
+        resources: Resources = ALL_CORES,
         config: Mapping[str, str] | None = None,
         weights: Mapping[str, Array] | None = None,
         options: Any = None,
-        device: str = "cpu",
         optimise: bool = True,
     ) -> None:
         """`weights` supplies, from memory, initializers that the model marks as external."""
         self._what = what
-        providers = _providers(device)
+        providers = _providers(resources.device)
         options = options or ort.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = threads or 0
+        options.intra_op_num_threads = resources.threads or 0
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Workers that spin between runs take cores from qtool's own kernels.
         for key, value in {"session.force_spinning_stop": "1", **(config or {})}.items():
             options.add_session_config_entry(key, value)
         try:
-            for library in op_libraries:
+            for library in resources.op_libraries:
                 options.register_custom_ops_library(str(library))
             self._weights = [ort.OrtValue.ortvalue_from_numpy(w) for w in (weights or {}).values()]
             if weights:
@@ -76,7 +75,7 @@ class OrtSession:
             fix = " Load custom operators with --op-library." if unknown_operator else ""
             raise QtoolError(f"ONNX Runtime cannot load {what}: {brief(error)}{fix}") from error
         # ONNX Runtime only logs that CUDA did not start, and goes on without it.
-        if device == "gpu" and _CUDA not in self._session.get_providers():
+        if resources.device == "gpu" and _CUDA not in self._session.get_providers():
             raise QtoolError(
                 f"ONNX Runtime cannot start CUDA. Check the driver, then run: {_GPU_FIX}"
             )

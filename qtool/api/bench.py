@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,29 +16,26 @@ from qtool.data.sources import DataSource
 from qtool.engine.session import Session
 from qtool.errors import QtoolError, suggestion
 from qtool.evaluation.latency import LEAST_CALLS, take_turns
-from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.runners import Runner, openvino_runner
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.save import open_file_in_ort
 from qtool.kernels.cpus import cpu_name
 from qtool.notices import warn
+from qtool.resources import Resources
 from qtool.signature import Array, Feeds, TensorSpec
 
 _IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchOptions:
+class BenchOptions(Resources):
     engines: Sequence[str] = ()
     """Empty for all that are installed."""
     shapes: Sequence[str] = ()
     batch_size: int | None = None
     seconds: float = 2.0
     profile: bool = False
-    threads: int | None = None
     backend: str | None = None
-    device: str | None = None
-    op_libraries: Sequence[Path] = ()
 
 
 @dataclass(frozen=True)
@@ -84,13 +81,7 @@ def bench(
     known: set[str] = set()
     for path in dict.fromkeys(models):
         start = time.perf_counter()
-        session = Session(
-            path,
-            options.threads,
-            options.backend,
-            device=options.device,
-            op_libraries=options.op_libraries,
-        )
+        session = Session.using(options, path, options.backend)
         own_load = time.perf_counter() - start
         result.backend, result.isa, result.threads = session.backend, session.isa, session.threads
         file = load_model(path)
@@ -121,16 +112,11 @@ def bench(
 
 
 def _peer(engine: str, file: ModelFile, session: Session, options: BenchOptions) -> Runner:
+    resources = replace(options.on("cpu"), threads=session.threads)
     if engine == "openvino":
-        return openvino_runner(file, EvalOptions(threads=session.threads))
+        return openvino_runner(file, resources)
     stock = {"session.force_spinning_stop": "0"}
-    return open_file_in_ort(
-        file,
-        what=str(file.path),
-        threads=session.threads,
-        op_libraries=options.op_libraries,
-        config=stock,
-    ).run
+    return open_file_in_ort(file, what=str(file.path), resources=resources, config=stock).run
 
 
 def _profile(session: Session, feeds: Feeds, seconds: float) -> list[LayerTime]:
@@ -174,8 +160,7 @@ def _feeds(
         return made_up_feeds(file.inputs, sizes, batch)
     if sizes:
         raise QtoolError("--shape is for made-up inputs. With --data, the samples set the shapes.")
-    running = EvalOptions(threads=options.threads, op_libraries=options.op_libraries)
-    dataset = open_data_for(file, data, data_options or DataOptions(), running, with_labels=False)
+    dataset = open_data_for(file, data, data_options or DataOptions(), options, with_labels=False)
     return next(iter(dataset.batches(batch))).feeds
 
 

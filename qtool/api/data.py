@@ -9,9 +9,9 @@ from qtool.data.masks import RunModel
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource, open_dataset
 from qtool.evaluation.metadata import read_metadata
-from qtool.evaluation.options import EvalOptions
 from qtool.graph.load import ModelFile
 from qtool.graph.save import open_file_in_ort
+from qtool.resources import Resources
 from qtool.runtime import OrtSession
 
 
@@ -19,7 +19,7 @@ def open_data_for(
     file: ModelFile,
     source: DataSource,
     data_options: DataOptions,
-    running: EvalOptions,
+    resources: Resources,
     *,
     with_labels: bool = True,
     known: Conventions | None = None,
@@ -35,7 +35,7 @@ def open_data_for(
         with_labels=with_labels,
         known=known | stated if known else stated,
         preprocessor=beside if beside.is_file() else None,
-        run_model=_runner(file, running),
+        run_model=_runner(file, resources),
     )
 
 
@@ -53,12 +53,11 @@ def _feature_names(file: ModelFile) -> tuple[str, ...]:
     return tuple(filter(None, (str(name).strip() for name in names)))
 
 
-def _runner(file: ModelFile, running: EvalOptions) -> RunModel:
+def _runner(file: ModelFile, resources: Resources) -> RunModel:
     """Loads the model only if it is run, and on the CPU, where every machine gets one answer."""
 
     @cache
     def session() -> OrtSession:
-        options = {"threads": running.threads, "op_libraries": running.op_libraries}
-        return open_file_in_ort(file, what="the model", **options)
+        return open_file_in_ort(file, what="the model", resources=resources.on("cpu"))
 
     return lambda feeds: session().run(feeds)

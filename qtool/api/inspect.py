@@ -14,6 +14,7 @@ from qtool.graph import ort_fusion
 from qtool.graph.load import ModelFile, load_model, tensors_of
 from qtool.graph.macs import SECOND_FACTOR
 from qtool.notices import warn
+from qtool.resources import ALL_CORES, Resources
 from qtool.signature import TensorSpec
 
 _LAYER_OPS = {*SECOND_FACTOR, *ort_fusion.INTEGER_KERNELS, "MatMulNBits"}
@@ -73,11 +74,11 @@ class Inspection:
     """Where a quantized one gives the right results."""
 
 
-def inspect(path: Path, op_libraries: Sequence[Path] = ()) -> Inspection:
+def inspect(path: Path, resources: Resources = ALL_CORES) -> Inspection:
     file = load_model(path)
     needs_feeds = _lacks_batch_axis(file.inputs)
     operators = Counter(node.op_type for node in inlined_copy(file.model).graph.all_nodes())
-    layers = _layers(file, op_libraries) if file.is_quantized else []
+    layers = _layers(file, resources) if file.is_quantized else []
     saturating = [layer.name for layer in layers if layer.saturating_channels]
     return Inspection(
         path=str(path),
@@ -141,11 +142,11 @@ def _planned(file: ModelFile) -> list[PlannedLayer]:
     ]
 
 
-def _layers(file: ModelFile, op_libraries: Sequence[Path]) -> list[QuantizedLayer]:
+def _layers(file: ModelFile, resources: Resources) -> list[QuantizedLayer]:
     model = inlined_copy(file.model)
     marked = ort_fusion.mark(model)
     try:
-        kernels, unknown = ort_fusion.kernels_by_mark(model, op_libraries), "merged or removed"
+        kernels, unknown = ort_fusion.kernels_by_mark(model, resources), "merged or removed"
     except QtoolError as error:
         warn(f"{error}")
         kernels, unknown = {}, "ONNX Runtime cannot load the model"

@@ -53,13 +53,7 @@ def run_on_data(
     """An `.npz` gets samples on axis 0; any other `output` is a folder."""
     dataset = open_data_for(load_model(model), data, data_options, options, with_labels=False)
     gc.collect()  # frees that copy of the weights before the engine makes its own
-    session = Session(
-        model,
-        options.threads,
-        options.backend,
-        device=options.device,
-        op_libraries=options.op_libraries,
-    )
+    session = Session.using(options, model, options.backend)
     inputs = [*session.files, *dataset.files, *named_files(data_options, options)]
     is_archive = output.suffix.lower() == ".npz"
     if is_archive:

@@ -24,13 +24,13 @@ def check_is_useful(plan: Plan, file: ModelFile) -> None:
 
 def verify(staged: ModelFile, request: Request, file: ModelFile, data: Dataset | None) -> None:
     """Never hand over a file that ONNX's checker or stock ONNX Runtime refuses."""
-    libraries = request.eval_options.op_libraries
+    resources = request.eval_options.on("cpu")
     try:
-        session = OrtSession(staged.path, what="the quantized model", op_libraries=libraries)
+        session = OrtSession(staged.path, what="the quantized model", resources=resources)
         if data is not None and request.options.input_type == "float":
             session.run(next(data.subset([0]).batches(1)).feeds)
     except QtoolError as error:
-        open_in_ort(file.model, what=str(file.path), op_libraries=libraries)
+        open_in_ort(file.model, what=str(file.path), resources=resources)
         raise RuntimeError(f"The float model loads, but {error}") from error
     del session
     try:

@@ -1,10 +1,10 @@
 """One pass over the data that gathers every statistic."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -20,6 +20,7 @@ from qtool.graph import normalise
 from qtool.graph.layers import find_layers
 from qtool.graph.query import weight_bytes
 from qtool.kernels.cpus import available_cpus
+from qtool.resources import Resources
 from qtool.signature import Array
 
 _MOST_COUNTERS = 4
@@ -31,22 +32,15 @@ _SMALL_MODEL_BYTES, _SMALL_CALL_BYTES = 1 << 30, 1 << 27
 class Collector:
     """Calibrates one normalised model, on as many data sets as it is given."""
 
-    def __init__(
-        self,
-        model: ir.Model,
-        model_sha256: str,
-        *,
-        threads: int | None = None,
-        op_libraries: Sequence[Path] = (),
-        device: str = "cpu",
-    ) -> None:
+    def __init__(self, model: ir.Model, model_sha256: str, resources: Resources) -> None:
         sites = find_sites(model, find_layers(model))
         self._sites = {str(value.name): site for value, site in sites.items()}
-        self._new_probe = partial(Probe, model, sites, op_libraries=op_libraries, device=device)
-        self._model_sha256, self._threads = model_sha256, threads or available_cpus()
-        is_small = device == "cpu" and weight_bytes(model) < _SMALL_MODEL_BYTES
+        self._new_probe = partial(Probe, model, sites)
+        self._model_sha256, self._threads = model_sha256, resources.threads or available_cpus()
+        self._resources = replace(resources, threads=self._threads)
+        is_small = resources.device == "cpu" and weight_bytes(model) < _SMALL_MODEL_BYTES
         self._lanes = _LANES if is_small and self._threads % _LANES == 0 else 1
-        self._probe = self._new_probe(threads=self._threads // self._lanes)
+        self._probe = self._new_probe(replace(resources, threads=self._threads // self._lanes))
 
     def collect(self, dataset: Dataset) -> Calibration:
         calibration = Calibration(self._model_sha256, normalise.VERSION)
@@ -67,7 +61,7 @@ class Collector:
                 running.append(lanes.submit(self._take, batch, observe, counters, [*running]))
                 while len(running) >= (self._lanes if index else 1):
                     if running.popleft().result() > _SMALL_CALL_BYTES and self._lanes > 1:
-                        self._lanes, self._probe = 1, self._new_probe(threads=self._threads)
+                        self._lanes, self._probe = 1, self._new_probe(self._resources)
                 advance(batch.count)
             for last in running:
                 last.result()

@@ -1,9 +1,8 @@
 """Running a float model so that its inner tensors come out, even from If and Loop bodies."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +14,7 @@ from qtool.graph.query import is_op, producer, weight_bytes
 from qtool.graph.randomness import repeatable, seeded
 from qtool.graph.save import open_in_ort
 from qtool.graph.shapes import forget_shapes
+from qtool.resources import ALL_CORES, Resources
 from qtool.signature import Array
 
 _FLOATS = ir.TensorType(ir.DataType.FLOAT)
@@ -25,13 +25,7 @@ class Probe:
     """A copy of a model with more outputs. Sites are named by their tensors."""
 
     def __init__(
-        self,
-        model: ir.Model,
-        sites: Mapping[ir.Value, Site],
-        *,
-        threads: int | None = None,
-        op_libraries: Sequence[Path] = (),
-        device: str = "cpu",
+        self, model: ir.Model, sites: Mapping[ir.Value, Site], resources: Resources = ALL_CORES
     ) -> None:
         copy = repeatable(model).clone()
         values = {value.name: value for value in _all_values(copy)}
@@ -57,9 +51,7 @@ class Probe:
         self._session = open_in_ort(
             copy,
             what="the float model",
-            threads=threads,
-            op_libraries=op_libraries,
-            device=device,
+            resources=resources,
             config={
                 "session.disable_prepacking": str(int(size > _PREPACKING_LIMIT_BYTES)),
                 "session.intra_op.allow_spinning": "0",  # the statistics need those cores

@@ -11,6 +11,7 @@ import click
 from qtool.cli import console, options
 from qtool.cli.tables import print_table
 from qtool.errors import some_of
+from qtool.resources import Resources
 
 if TYPE_CHECKING:
     from qtool.api.inspect import Inspection
@@ -30,7 +31,7 @@ def command(model: Path, all_layers: bool, as_json: bool, op_libraries: tuple[Pa
     from qtool.api.inspect import inspect
     from qtool.report.wording import plural, size
 
-    found = inspect(model, op_libraries)
+    found = inspect(model, Resources(op_libraries=op_libraries))
     if as_json:
         console.print_json(asdict(found))
         return

@@ -98,13 +98,7 @@ def _merged(shares: Iterator[_Sum]) -> _Sum:
 
 
 def _collector(file: ModelFile, model: ir.Model, options: EvalOptions) -> Collector:
-    return Collector(
-        model,
-        file.sha256,
-        threads=options.threads,
-        op_libraries=options.op_libraries,
-        device=options.float_device,
-    )
+    return Collector(model, file.sha256, options.on(options.float_device))
 
 
 def _start_calibration(

@@ -1,6 +1,6 @@
 """Telling a fault in the user's model or data from a bug in the engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qtool.errors import QtoolError, brief, raise_if_out_of_memory
 from qtool.graph.limits import OverLimit
 from qtool.graph.load import load_model
+from qtool.resources import ALL_CORES, Resources
 
 
 class EngineBug(RuntimeError):
@@ -18,7 +19,7 @@ class EngineBug(RuntimeError):
 def blame(
     error: Exception,
     model: Path | ir.Model,
-    op_libraries: Sequence[Path] = (),
+    resources: Resources = ALL_CORES,
     feeds: Mapping[str, Any] | None = None,
 ) -> NoReturn:
     """Let ONNX Runtime load the same model, and run any `feeds`. If it can, the bug is ours."""
@@ -29,7 +30,7 @@ def blame(
 
     try:
         model = load_model(model).model if isinstance(model, Path) else model
-        session = open_in_ort(model, op_libraries=op_libraries, optimise=False)
+        session = open_in_ort(model, resources=resources, optimise=False)
         if feeds is not None:
             session.run(feeds)
     except QtoolError as refusal:

@@ -41,7 +41,7 @@ class Island:
         self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], context: Context
     ) -> None:
         self._context, self._outputs = context, list(outputs)
-        for node in nodes if not context.op_libraries else ():
+        for node in nodes if not context.resources.op_libraries else ():
             if ":" in node.op and not node.op.startswith(_BUILT_IN_DOMAINS):
                 raise QtoolError(
                     f"The node {node.name!r} is the custom operator {node.op}. "
@@ -112,8 +112,7 @@ class Island:
         return OrtSession(
             model.SerializeToString(),
             what=f"the model's float part ({self.name})",
-            threads=self._context.backend.threads,
-            op_libraries=self._context.op_libraries,
+            resources=self._context.resources,
             config=_EXACT,
             **settings,
         )

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from qtool.engine.stage import Context, Timing
 from qtool.files import StrPath
 from qtool.graph.load import ModelFile, load_model
 from qtool.kernels import Backend, Quant, get_backend
+from qtool.resources import Resources
 from qtool.signature import Array, TensorSpec
 
 _WORTH_COLLECTING_BYTES = 1 << 25
@@ -49,7 +50,8 @@ class Session:
     ) -> None:
         kernels = get_backend(backend, threads, device)
         self.backend, self.isa, self.threads = kernels.name, kernels.isa, kernels.threads
-        self._tally, self._libraries = Tally(), tuple(map(Path, op_libraries))
+        self._tally = Tally()
+        self._resources = Resources(threads=self.threads, op_libraries=[*map(Path, op_libraries)])
         file = model if isinstance(model, ModelFile) else load_model(model)
         self.inputs, self.outputs, self.files = file.inputs, file.outputs, file.files
         self.is_dynamic = any(op.startswith("DynamicQuantize") for op in file.op_types)
@@ -63,11 +65,18 @@ class Session:
             # ONNX Runtime notices weights that do not fit their layer only when it runs the
             # layer. So if it loads the model, the first inputs must decide whose fault this is.
             with suppress(EngineBug):
-                blame(error, file.model, self._libraries)
+                blame(error, file.model, self._resources)
             self._program = error
         if file is not model and file.path.stat().st_size > _WORTH_COLLECTING_BYTES:
             del file
             gc.collect()  # onnx-ir's graphs are cyclic, and this one holds a copy of the weights
+
+    @classmethod
+    def using(cls, resources: Resources, model: StrPath | ModelFile, backend: str | None) -> Self:
+        libraries = resources.op_libraries
+        return cls(
+            model, resources.threads, backend, device=resources.device, op_libraries=libraries
+        )
 
     def _load(self, source: Source, kernels: Backend) -> None:
         graph = source.graph()
@@ -78,7 +87,7 @@ class Session:
             if spec.dtype in (np.uint8, np.int8)
         }
         self._program = Program(
-            graph, Context(kernels, source.opsets, self._libraries, self._tally)
+            graph, Context(kernels, source.opsets, self._resources, self._tally)
         )
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -104,5 +113,5 @@ class Session:
                 results = self._program(inputs, {}, timings)
         except Exception as error:
             checked = {spec.name: x for spec, x in zip(self.inputs, inputs, strict=True)}
-            blame(error, self._model, self._libraries, checked)
+            blame(error, self._model, self._resources, checked)
         return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}

@@ -1,12 +1,12 @@
 """What the parts of a program have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from qtool.engine.coverage import Tally
 from qtool.kernels import Backend
+from qtool.resources import Resources
 
 
 class Timing(NamedTuple):
@@ -24,7 +24,8 @@ class Context:
 
     backend: Backend
     opsets: Mapping[str, int]
-    op_libraries: Sequence[Path]
+    resources: Resources
+    """For the float parts, which run in ONNX Runtime."""
     tally: Tally
 
 

@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from qtool.errors import QtoolError, check_choice
 from qtool.files import StrPath
 from qtool.notices import warn
+from qtool.resources import Resources
 
 ENGINES = ("qtool", "onnxruntime", "openvino")
 POOLINGS = ("mean", "cls", "last", "max")
@@ -24,7 +24,7 @@ _BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions:
+class EvalOptions(Resources):
     """Each field is the command-line option of the same name."""
 
     metric: MetricChoice | Sequence[MetricChoice] = ()
@@ -35,11 +35,8 @@ class EvalOptions:
     score_threshold: float = 0.25
     engine: str = "qtool"
     backend: str | None = None
-    device: str = "cpu"
     cluster: str | None = None
-    threads: int | None = None
     batch_size: int | None = None
-    op_libraries: Sequence[Path] = ()
 
     def __post_init__(self) -> None:
         check_choice("--engine", self.engine, ENGINES)

@@ -16,6 +16,7 @@ from qtool.evaluation.results import Coverage, EngineInfo
 from qtool.graph.load import ModelFile
 from qtool.graph.randomness import repeatable_file, seeded
 from qtool.graph.save import open_file_in_ort, save_model
+from qtool.resources import Resources
 from qtool.signature import Array, Feeds
 
 Runner = Callable[[Feeds], Mapping[str, Any]]
@@ -37,7 +38,10 @@ def is_dynamic(file: ModelFile) -> bool:
 
 def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
     file = repeatable_file(file)
-    return _with_seeds(_onnxruntime(file, options, "the float model", options.float_device), file)
+    resources = options.on(options.float_device)
+    return _with_seeds(
+        open_file_in_ort(file, what="the float model", resources=resources).run, file
+    )
 
 
 def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
@@ -47,7 +51,7 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
         run = (
             openvino_runner(file, options)
             if options.engine == "openvino"
-            else _onnxruntime(file, options, "the quantized model", "cpu")
+            else open_file_in_ort(file, what="the quantized model", resources=options.on("cpu")).run
         )
         name, isa = options.engine, platform.machine().lower()
         info = EngineInfo(name=name, backend=name, isa=isa, threads=options.threads)
@@ -55,13 +59,7 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
 
     from qtool.engine.session import Session
 
-    session = Session(
-        file,
-        options.threads,
-        options.backend,
-        device=options.int8_device,
-        op_libraries=options.op_libraries,
-    )
+    session = Session.using(options.on(options.int8_device), file, options.backend)
 
     def coverage() -> Coverage:
         counted = session.coverage()
@@ -126,13 +124,13 @@ def check_pair(reference: ModelFile, quantized: ModelFile) -> None:
                 )
 
 
-def openvino_runner(file: ModelFile, options: EvalOptions) -> Runner:
+def openvino_runner(file: ModelFile, resources: Resources) -> Runner:
     try:
         import openvino
     except ImportError:
         raise QtoolError("--engine openvino needs OpenVINO: pip install openvino") from None
     # Left alone, OpenVINO computes floats in bfloat16 on CPUs that have it.
-    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": options.threads or 0}
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": resources.threads or 0}
     with TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
         path = file.path
         if file.is_mended:
@@ -150,16 +148,6 @@ def openvino_runner(file: ModelFile, options: EvalOptions) -> Runner:
             raise QtoolError(f"OpenVINO cannot run {file.path}: {brief(error)}") from error
 
     return run
-
-
-def _onnxruntime(file: ModelFile, options: EvalOptions, what: str, device: str) -> Runner:
-    return open_file_in_ort(
-        file,
-        what=what,
-        threads=options.threads,
-        op_libraries=options.op_libraries,
-        device=device,
-    ).run
 
 
 def _with_seeds(run: Runner, file: ModelFile) -> Runner:

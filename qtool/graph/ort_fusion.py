@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ import onnxruntime as ort
 
 from qtool.graph.query import attribute, constant, input_at, is_constant, is_op, producer
 from qtool.graph.save import open_in_ort
+from qtool.resources import Resources
 
 INTEGER_KERNELS = frozenset(
     {
@@ -38,14 +39,14 @@ def mark(model: ir.Model) -> dict[str, tuple[str, ir.Node]]:
     return marked
 
 
-def kernels_by_mark(model: ir.Model, op_libraries: Sequence[Path] = ()) -> dict[str, str]:
+def kernels_by_mark(model: ir.Model, resources: Resources) -> dict[str, str]:
     """The operator that each marked node became in ONNX Runtime's optimised graph."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = path = str(Path(folder, "optimised.onnx"))
         config = {"session.optimized_model_external_initializers_file_name": "weights"}
-        open_in_ort(model, options=options, config=config, op_libraries=op_libraries)
+        open_in_ort(model, options=options, config=config, resources=resources)
         graph = onnx.load(path, load_external_data=False).graph
     return {
         found: node.op_type for node in _nodes(graph) for found in re.findall(r"<\d+>", node.name)

@@ -16,6 +16,7 @@ from qtool.graph.layers import Layer
 from qtool.graph.padding import same_pads
 from qtool.graph.query import attribute
 from qtool.quantization.context import Context
+from qtool.resources import Resources
 from qtool.signature import Array
 
 _BYTES_PER_PASS = 1 << 30
@@ -43,7 +44,7 @@ def covariances(
     """The matrices of a large model do not fit in memory together, so it takes several passes."""
     for chunk in _chunks(layers):
         sites = {layer.input: Site() for layer in chunk}
-        probe = Probe(context.model, sites, threads=threads, op_libraries=op_libraries)
+        probe = Probe(context.model, sites, Resources(threads=threads, op_libraries=op_libraries))
         gatherers = {_key(layer): _Gatherer(layer) for layer in chunk}
         with progress.task("Measuring layers' inputs", len(dataset)) as advance:
             for batch in dataset.batches(1):

@@ -22,6 +22,7 @@ from qtool.quantization.emit import emit
 from qtool.quantization.plan import Plan, Treatment
 from qtool.quantization.planner import make_plan, scales_for
 from qtool.quantization.selection import Overrides, can_be_dynamic
+from qtool.resources import Resources
 from qtool.runtime import OrtSession
 from qtool.signature import Array
 
@@ -118,10 +119,10 @@ class _Judge:
         self, context: Context, dataset: Dataset, threads: int | None, op_libraries: Sequence[Path]
     ) -> None:
         self._context, self._dataset = context, dataset
-        self._threads, self._op_libraries = threads, op_libraries
+        self._resources = Resources(threads=threads, op_libraries=op_libraries)
         model = repeatable(context.model)
         self._seeded = partial(seeded, model=model)
-        session = open_in_ort(model, threads=threads, op_libraries=op_libraries)
+        session = open_in_ort(model, resources=self._resources)
         with progress.task("Running the float model", len(dataset)) as advance:
             self._expected = []
             for batch in dataset.batches(1):
@@ -133,7 +134,7 @@ class _Judge:
         model = repeatable(emit(self._context, replace(plan, inputs={}, outputs={})))
         # Weights that are not pair-safe would saturate here, though not where they will run.
         load = open_in_ort if self._context.target.pair_safe else open_unsaturated
-        session = load(model, threads=self._threads, op_libraries=self._op_libraries)
+        session = load(model, resources=self._resources)
         signal: dict[str, float] = {}
         noise: dict[str, float] = {}
         with progress.task("Measuring a plan", len(self._dataset)) as advance:

@@ -50,7 +50,7 @@ class LayerAnalysis:
         self._layers, self._ends = self._matches.found, _float_ends(model)
         cuts = [layer.result for layer in self._layers]
         reads = [value for layer in self._layers for value in layer.reads]
-        self._stages = Stages(model, cuts, [*cuts, *reads, *self._ends], options.op_libraries)
+        self._stages = Stages(model, cuts, [*cuts, *reads, *self._ends], options.on("cpu"))
         self._workers = min(options.threads or available_cpus(), _MAX_WORKERS)
 
     @property
@@ -136,8 +136,7 @@ class LayerAnalysis:
         session = open_unsaturated(
             model,
             what="the quantized model",
-            threads=self._options.threads,
-            op_libraries=self._options.op_libraries,
+            resources=self._options.on("cpu"),
             config={"session.disable_quant_qdq": "1"},  # the arithmetic that the file states
         )
         return with_float_interface(session.run, self._quantized)

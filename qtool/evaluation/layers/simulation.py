@@ -21,6 +21,7 @@ from qtool.quantization.algorithms.rounding import response
 from qtool.quantization.plan import ChannelMap, Quantizer
 from qtool.quantization.ranges import LEVELS
 from qtool.quantization.rows import LEAST_STEP, row_steps
+from qtool.resources import ONE_THREAD
 from qtool.runtime import OrtSession
 from qtool.signature import Array
 
@@ -227,7 +228,9 @@ def _operator(op_type: str, attributes: tuple[bytes, ...]) -> OrtSession:
     x, w, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xwy")
     graph = helper.make_graph([node], "layer", [x, w], [y])
     model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
-    return OrtSession(model.SerializeToString(), what="a layer", threads=1, options=lean_options())
+    return OrtSession(
+        model.SerializeToString(), what="a layer", resources=ONE_THREAD, options=lean_options()
+    )
 
 
 def _divisors(x: Array, quantizer: Quantizer | None) -> Array:

@@ -1,8 +1,7 @@
 """A float model cut behind each layer, so that it can be run again from any of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -11,6 +10,7 @@ import onnxruntime as ort
 from qtool.graph.edit import bodies_of
 from qtool.graph.save import open_in_ort
 from qtool.graph.shapes import forget_shapes
+from qtool.resources import Resources
 from qtool.runtime import OrtSession
 from qtool.signature import Array, Feeds
 
@@ -32,9 +32,9 @@ class Stages:
         model: ir.Model,
         cuts: Iterable[ir.Value],
         wanted: Iterable[ir.Value],
-        op_libraries: Sequence[Path] = (),
+        resources: Resources,
     ) -> None:
-        self._model, self._op_libraries = model, op_libraries
+        self._model, self._resources = model, replace(resources, threads=1)
         ends = {value.producer() for value in cuts}
         groups: list[list[ir.Node]] = [[]]
         for node in model.graph:
@@ -96,8 +96,7 @@ class Stages:
         return open_in_ort(
             model,
             what="a part of the float model",
-            threads=1,
-            op_libraries=self._op_libraries,
+            resources=self._resources,
             options=lean_options(),
             config={"session.disable_prepacking": "1"},
         )

@@ -10,6 +10,7 @@ from qtool.errors import QtoolError
 from qtool.graph import limits
 from qtool.graph.edit import Editor, bodies_of, graph_of
 from qtool.graph.query import attribute, is_constant, is_op, operand
+from qtool.resources import ONE_THREAD
 from qtool.runtime import OrtSession
 from qtool.signature import Array
 
@@ -57,7 +58,7 @@ def _evaluate(node: ir.Node, model: ir.Model) -> list[Array | ir.TensorProtocol]
             > sum(array.size for array in arrays.values()) + limits.MAX_FOLDING_GROWTH_ELEMENTS
         ):
             return None
-        session = OrtSession(single.SerializeToString(), threads=1)
+        session = OrtSession(single.SerializeToString(), resources=ONE_THREAD)
         results = session.run({v.name: arrays[v.name] for v in single.graph.input})
     except (QtoolError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return None  # left for run time, where a real fault is reported
