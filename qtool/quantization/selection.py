@@ -102,7 +102,9 @@ def _treatment(
         return Treatment.WEIGHT_ONLY, "no calibration data"
     if str(layer.input.name) not in context.calibration.tensors:
         if layer.node.graph is context.model.graph or _is_in_branch_or_loop(context, layer):
-            return Treatment.FLOAT, "no calibration sample reached it"
+            is_dynamic = can_be_dynamic(context, layer) and context.options.activations != "static"
+            treatment = Treatment.DYNAMIC if is_dynamic else Treatment.WEIGHT_ONLY
+            return treatment, "no calibration sample reached it"
         return Treatment.WEIGHT_ONLY, "only If and Loop bodies can be calibrated"
     if context.distribution(layer.input) is None:
         return Treatment.WEIGHT_ONLY, "its input held an infinity or NaN"

@@ -59,12 +59,16 @@ def test_a_rare_large_result_is_not_clipped(tmp_path):
     assert np.abs(stock).max() == pytest.approx(np.abs(expected).max(), rel=0.02)
 
 
-def test_an_unvisited_branch_stays_float_and_says_why(tmp_path):
+@pytest.mark.parametrize(
+    ("options", "treatment"),
+    [({}, "dynamic"), ({"effort": "high"}, "dynamic"), ({"activations": "static"}, "weight_only")],
+)
+def test_an_unvisited_branch_gets_no_static_range(tmp_path, options, treatment):
     model, data = KINDS["both_branches_of_an_if"]()
-    result = quantized(tmp_path, model, data | {"flag": np.ones(N, bool)})
-    reasons = {layer.treatment: layer.reason for layer in result.layers.values()}
-    assert reasons["float"] == "no calibration sample reached it"
-    assert result.sqnr_db(data) > 30
+    result = quantized(tmp_path, model, data | {"flag": np.ones(N, bool)}, **options)
+    treatments = {layer.reason: layer.treatment for layer in result.layers.values()}
+    assert treatments["no calibration sample reached it"] == treatment
+    assert result.sqnr_db(data | {"flag": np.zeros(N, bool)}) > 30
 
 
 def test_an_infinite_input_gives_no_scale(tmp_path):
