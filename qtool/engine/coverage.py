@@ -51,7 +51,7 @@ class KnownWork:
     layers: list[LayerWork] = field(default_factory=list)
 
 
-class Tally:
+class CoverageCounter:
     """Each thread counts apart, so no lock is needed and none can be held across a fork."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from qtool.engine.coverage import LayerWork
 from qtool.engine.graph import Graph, Node
 from qtool.engine.island_work import Counted, counted_nodes, measure_work
 from qtool.engine.ops.elementwise import is_plain
-from qtool.engine.stage import Context, Timing
+from qtool.engine.stage import SessionContext, Timing
 from qtool.errors import QtoolError
 from qtool.notices import warn
 from qtool.runtime import OrtSession
@@ -38,7 +38,7 @@ class Island:
     """Sessions are opened on first use, when the types of the inputs are plain to see."""
 
     def __init__(
-        self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], context: Context
+        self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], context: SessionContext
     ) -> None:
         self._context, self._outputs = context, list(outputs)
         for node in nodes if not context.resources.op_libraries else ():
@@ -67,7 +67,7 @@ class Island:
         values.update(session.run(feeds))
         seconds = time.perf_counter() - start
         work = self._work_on(feeds)
-        self._context.tally.count(work)
+        self._context.counter.count(work)
         if timings is not None:
             macs = sum(layer.macs for layer in work.layers)
             timings.append(Timing(self.name, "onnxruntime", macs, seconds))

@@ -13,12 +13,12 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Placement:
+class BufferLayout:
     offsets: dict[int, int]
     size: int
 
 
-def place(lowered: Lowered, elsewhere: Container[int]) -> Placement:
+def place(lowered: Lowered, elsewhere: Container[int]) -> BufferLayout:
     """First fit. Buffers in `elsewhere`, and those that nothing touches, get no place."""
     last_use = lowered.last_uses()
     given = [view.buffer for view in lowered.inputs.values() if view.buffer in last_use]
@@ -37,7 +37,7 @@ def place(lowered: Lowered, elsewhere: Container[int]) -> Placement:
                 start = max(start, end)
             offsets[buffer], size = start, max(size, start + length)
             insort(live, (start, start + length, last_use[buffer]))
-    return Placement(offsets, size)
+    return BufferLayout(offsets, size)
 
 
 def aligned_bytes(size: int) -> Array:

@@ -14,14 +14,14 @@ from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
 from qtool.engine.rewrites import codes, fold, products, transformer
 from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op, standardise
-from qtool.engine.stage import Context, Stage, Timing
+from qtool.engine.stage import SessionContext, Stage, Timing
 from qtool.kernels import Backend
 
 
 class Program:
     """It keeps nothing of the model but packed weights and the constants that it still reads."""
 
-    def __init__(self, graph: Graph, context: Context) -> None:
+    def __init__(self, graph: Graph, context: SessionContext) -> None:
         with np.errstate(all="ignore"):
             _rewrite(graph, context)
         self._inputs, self._outputs = graph.inputs, graph.outputs
@@ -78,7 +78,7 @@ def find_products(graph: Graph, backend: Backend) -> None:
         products.fuse_products(graph)
 
 
-def _rewrite(graph: Graph, context: Context) -> None:
+def _rewrite(graph: Graph, context: SessionContext) -> None:
     backend = context.backend
     fold.fold_constants(graph, backend)
     for node in graph.having("If", "Loop", "Scan"):
@@ -99,7 +99,7 @@ def _rewrite(graph: Graph, context: Context) -> None:
     products.pack_weights(graph, backend)
 
 
-def _open_bodies(graph: Graph, node: Node, context: Context) -> None:
+def _open_bodies(graph: Graph, node: Node, context: SessionContext) -> None:
     """Take over a control-flow node whose bodies hold int8 layers, or work to be counted."""
     if node.origin is None or (node.op == "Scan" and graph.opset < 9):
         return

@@ -14,8 +14,8 @@ from qtool.engine.binding import bind_step
 from qtool.engine.fusion import fuse
 from qtool.engine.graph import Graph, Node
 from qtool.engine.lower import lower_nodes, must_be_known
-from qtool.engine.memory import Placement, aligned_bytes, place
-from qtool.engine.stage import Context, Timing
+from qtool.engine.memory import BufferLayout, aligned_bytes, place
+from qtool.engine.stage import SessionContext, Timing
 from qtool.engine.steps import Builder, Lowered, Step
 from qtool.engine.view import Value, View
 from qtool.kernels import Kernel
@@ -29,7 +29,7 @@ _DIRECT_BYTES = 1 << 20
 @dataclass(eq=False)
 class _Plan:
     lowered: Lowered
-    placement: Placement
+    placement: BufferLayout
     direct: dict[Step, str]
     """Steps that write an output straight into the caller's array."""
     kernels: list[Kernel] = field(default_factory=list)
@@ -66,7 +66,7 @@ class _Workspace:
 
 class Region:
     def __init__(
-        self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], context: Context
+        self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], context: SessionContext
     ) -> None:
         self._context, self._opset, self._outputs = context, graph.opset, outputs
         used = {*outputs, *(name for node in nodes for name in node.inputs)}
@@ -137,7 +137,7 @@ class Region:
         for name, array in plan.outputs:
             values[name] = array.copy()
         values.update(workspace.results)
-        self._context.tally.count(plan.lowered.work)
+        self._context.counter.count(plan.lowered.work)
 
     def _plan(self, workspace: _Workspace, key: Hashable, values: Mapping[str, Array]) -> _Plan:
         plan = workspace.plans.get(key)

@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from qtool.engine.blame import EngineBug, blame
-from qtool.engine.coverage import Coverage, Tally
+from qtool.engine.coverage import Coverage, CoverageCounter
 from qtool.engine.feeds import checked_feeds, input_quant
 from qtool.engine.program import Program
 from qtool.engine.source import Source, source_of
-from qtool.engine.stage import Context, Timing
+from qtool.engine.stage import SessionContext, Timing
 from qtool.files import StrPath
 from qtool.graph.load import ModelFile, load_model
 from qtool.kernels import Backend, Quant, get_backend
@@ -50,7 +50,7 @@ class Session:
     ) -> None:
         kernels = get_backend(backend, threads, device)
         self.backend, self.isa, self.threads = kernels.name, kernels.isa, kernels.threads
-        self._tally = Tally()
+        self._counter = CoverageCounter()
         self._resources = Resources(threads=self.threads, op_libraries=[*map(Path, op_libraries)])
         file = model if isinstance(model, ModelFile) else load_model(model)
         self.inputs, self.outputs, self.files = file.inputs, file.outputs, file.files
@@ -87,7 +87,7 @@ class Session:
             if spec.dtype in (np.uint8, np.int8)
         }
         self._program = Program(
-            graph, Context(kernels, source.opsets, self._resources, self._tally)
+            graph, SessionContext(kernels, source.opsets, self._resources, self._counter)
         )
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -102,7 +102,7 @@ class Session:
 
     def coverage(self) -> Coverage:
         """Which layers ran where, over the runs so far."""
-        return self._tally.coverage()
+        return self._counter.coverage()
 
     def _run(self, feeds: Mapping[str, Any], timings: list[Timing] | None) -> dict[str, Array]:
         inputs = checked_feeds(feeds, self.inputs, self._quants)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from qtool.engine.coverage import Tally
+from qtool.engine.coverage import CoverageCounter
 from qtool.kernels import Backend
 from qtool.resources import Resources
 
@@ -19,14 +19,14 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context:
+class SessionContext:
     """What every stage of one session shares."""
 
     backend: Backend
     opsets: Mapping[str, int]
     resources: Resources
     """For the float parts, which run in ONNX Runtime."""
-    tally: Tally
+    counter: CoverageCounter
 
 
 class Stage(Protocol):

@@ -9,13 +9,13 @@ import onnx
 import pytest
 from onnx.backend.test.case import node as onnx_cases
 
-from qtool.engine.coverage import Tally
+from qtool.engine.coverage import CoverageCounter
 from qtool.engine.importer import import_graph
 from qtool.engine.lower import can_lower
 from qtool.engine.ops.elementwise import ELEMENTWISE, SLOW, evaluate, is_plain
 from qtool.engine.region import Region
 from qtool.engine.rewrites import transformer
-from qtool.engine.stage import Context
+from qtool.engine.stage import SessionContext
 from qtool.kernels import get_backend
 from tests.engine.models import kernels_of, open_session
 
@@ -114,7 +114,7 @@ def test_float_operator(case, graph):
         if node.op in ELEMENTWISE:
             results.append([evaluate(node.op, node.attrs, *map(values.get, node.inputs))])
         if node.op not in SLOW:
-            context = Context(get_backend(), {"": graph.opset}, (), Tally())
+            context = SessionContext(get_backend(), {"": graph.opset}, (), CoverageCounter())
             Region(graph, graph.nodes, graph.outputs, context).run(values, None)
             results.append([values[name] for name in graph.outputs])
     for result in results:
