@@ -14,7 +14,7 @@ from qtool.api.budget import Attempt, BudgetSearch, Found, is_budget, summarise
 from qtool.api.describe import describe
 from qtool.api.keywords import gather
 from qtool.api.outputs import Outputs
-from qtool.api.request import Request, given_calibration, input_files, is_unseen, open_data
+from qtool.api.request import QuantizeRequest, given_calibration, input_files, is_unseen, open_data
 from qtool.api.verify import check_is_useful, verify
 from qtool.calibration.record import Calibration
 from qtool.cluster import passes
@@ -69,7 +69,7 @@ def quantize(
     )
     reports = [report] if isinstance(report, str | os.PathLike) else report
     return quantize_with(
-        Request(
+        QuantizeRequest(
             model=model,
             output=Path(output),
             data=data,
@@ -85,12 +85,12 @@ def quantize(
     )
 
 
-def quantize_with(request: Request) -> Report:
+def quantize_with(request: QuantizeRequest) -> Report:
     with notices.gathering(), passes.open_cluster(request.eval_options) as cluster:
         return _quantize(request, _Job(request, cluster))
 
 
-def _quantize(request: Request, job: "_Job") -> Report:
+def _quantize(request: QuantizeRequest, job: "_Job") -> Report:
     gates = request.gates
     may_search = request.plan_options.search and job.saved is None and is_budget(gates)
     with job.built(job.saved.overrides if job.saved else {}) as (plan, staged):
@@ -108,7 +108,7 @@ def _quantize(request: Request, job: "_Job") -> Report:
 class _Job:
     """Checks all that it can, then calibrates. Any number of models can be built from that."""
 
-    def __init__(self, request: Request, cluster: "Cluster | None") -> None:
+    def __init__(self, request: QuantizeRequest, cluster: "Cluster | None") -> None:
         self._cluster, self._started = cluster, time.monotonic()
         replayed, kept = request.plan_options.plan, request.plan_options.save_plan
         self.saved = None if replayed is None else read_plan(Path(replayed))
@@ -235,7 +235,7 @@ def preview(file: ModelFile) -> Plan:
     )
 
 
-def _paths(request: Request) -> dict[str, str]:
+def _paths(request: QuantizeRequest) -> dict[str, str]:
     """What a command line needs to repeat the run. Nothing, if some data was given in memory."""
     names = ("data", "calibration", "eval_data", "output")
     given = {name: value for name in names if (value := getattr(request, name)) is not None}

@@ -25,7 +25,7 @@ from qtool.quantization.options import PlanOptions, QuantizeOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class QuantizeRequest:
     model: StrPath
     output: Path
     data: DataSource | None
@@ -40,7 +40,7 @@ class Request:
 
 
 def open_data(
-    request: Request, file: ModelFile, calibration: Calibration | None
+    request: QuantizeRequest, file: ModelFile, calibration: Calibration | None
 ) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
     """--data to calibrate on, --data to score or search on, and --eval-data.
 
@@ -73,7 +73,7 @@ def open_data(
     return data, scored, held_out
 
 
-def input_files(request: Request, file: ModelFile, *datasets: Dataset | None) -> list[Path]:
+def input_files(request: QuantizeRequest, file: ModelFile, *datasets: Dataset | None) -> list[Path]:
     calibration = request.calibration
     return [
         *file.files,

@@ -2,7 +2,7 @@
 
 import onnx
 
-from qtool.api.request import Request
+from qtool.api.request import QuantizeRequest
 from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError, brief
 from qtool.graph.load import ModelFile
@@ -22,7 +22,9 @@ def check_is_useful(plan: Plan, file: ModelFile) -> None:
     )
 
 
-def verify(staged: ModelFile, request: Request, file: ModelFile, data: Dataset | None) -> None:
+def verify(
+    staged: ModelFile, request: QuantizeRequest, file: ModelFile, data: Dataset | None
+) -> None:
     """Never hand over a file that ONNX's checker or stock ONNX Runtime refuses."""
     resources = request.eval_options.on("cpu")
     try:

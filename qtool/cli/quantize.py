@@ -131,9 +131,9 @@ def command(
     collapsed, it goes to OUT.rejected.onnx instead and the exit status is 1.
     """
     from qtool.api.quantize import quantize_with
-    from qtool.api.request import Request
+    from qtool.api.request import QuantizeRequest
 
-    request = Request(
+    request = QuantizeRequest(
         model=model,
         output=output,
         data=data,

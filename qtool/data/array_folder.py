@@ -9,12 +9,12 @@ from pathlib import Path
 from qtool.data.arrays import ArrayReader, is_one_sample
 from qtool.data.dataset import Batch
 from qtool.data.npy import StoredArray, stored_arrays
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
 from qtool.errors import QtoolError
 
 
-def open_array_folder(folder: Path, names: Sequence[str], request: Request) -> Reader:
+def open_array_folder(folder: Path, names: Sequence[str], request: ReadRequest) -> Reader:
     stems = {name[:-4]: name for name in names if name.lower().endswith(".npy")}
     wanted = [spec.name for spec in request.inputs]
     if set(wanted) <= set(stems) <= {*wanted, "labels"} and len(stems) == len(names):
@@ -24,7 +24,7 @@ def open_array_folder(folder: Path, names: Sequence[str], request: Request) -> R
 
 
 class _FolderReader(Reader):
-    def __init__(self, folder: Path, names: Sequence[str], request: Request) -> None:
+    def __init__(self, folder: Path, names: Sequence[str], request: ReadRequest) -> None:
         self.where = str(folder)
         self.files = tuple(folder / name for name in names)
         self._names = names
@@ -46,7 +46,7 @@ class _FolderReader(Reader):
                 yield replace(piece, names=(name,) if part.count == 1 else rows)
 
 
-def _open(path: Path, request: Request) -> ArrayReader:
+def _open(path: Path, request: ReadRequest) -> ArrayReader:
     arrays: dict[str, StoredArray] = stored_arrays(path)
     if is_one_sample(arrays, request.inputs, str(path)):
         arrays = {name: array.as_one_row() for name, array in arrays.items()}

@@ -8,7 +8,7 @@ import numpy as np
 from qtool.data import conform, limits
 from qtool.data.dataset import Batch
 from qtool.data.npy import StoredArray
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
 from qtool.errors import QtoolError
 from qtool.signature import Array, TensorSpec
@@ -17,7 +17,7 @@ Column = Array | StoredArray
 
 
 class ArrayReader(Reader):
-    def __init__(self, arrays: Mapping[str, Column], request: Request, where: str) -> None:
+    def __init__(self, arrays: Mapping[str, Column], request: ReadRequest, where: str) -> None:
         inputs = request.inputs
         self.where = where
         self._columns = {

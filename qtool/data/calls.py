@@ -11,7 +11,7 @@ from qtool.data import conform
 from qtool.data.arrays import checked_labels
 from qtool.data.dataset import Batch
 from qtool.data.npy import stored_arrays
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
 from qtool.errors import QtoolError, brief
 from qtool.signature import Array, TensorSpec
@@ -22,7 +22,9 @@ TEST_DATA_INPUT = re.compile(r"(?:(test_data_set_\d+)/)?input_\d+\.pb")
 class CallReader(Reader):
     whole_calls = True
 
-    def __init__(self, calls: Mapping[str, Sequence[Path]], request: Request, where: str) -> None:
+    def __init__(
+        self, calls: Mapping[str, Sequence[Path]], request: ReadRequest, where: str
+    ) -> None:
         """`calls` has each call's name and its files."""
         self.where = where
         self.count = len(calls)
@@ -42,7 +44,7 @@ class CallReader(Reader):
             yield whole_call(arrays, self._request, name, where)
 
 
-def whole_call(arrays: Mapping[str, Array], request: Request, name: str, where: str) -> Batch:
+def whole_call(arrays: Mapping[str, Array], request: ReadRequest, name: str, where: str) -> Batch:
     keys = conform.keys_for(request.inputs, arrays, where)
     feeds = {input_name: arrays[key] for input_name, key in keys.items()}
     for spec in request.inputs:

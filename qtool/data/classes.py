@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qtool.data.conform import listing
 from qtool.data.options import DataOptions
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.textfiles import folded, numbered_lines, read_json
 from qtool.errors import QtoolError, suggestion
 
@@ -52,7 +52,7 @@ class Classes:
         return set(map(str.lower, labels)) <= set(map(str.lower, self.names))
 
 
-def known_classes(request: Request) -> Classes | None:
+def known_classes(request: ReadRequest) -> Classes | None:
     """From --classes, or else from a config.json beside the tokenizer or the preprocessor."""
     options = request.options
     if options.classes is not None:

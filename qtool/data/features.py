@@ -7,7 +7,7 @@ from itertools import islice
 from qtool.data import labels
 from qtool.data.conform import listing
 from qtool.data.numbers import is_number
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.table import Table
 from qtool.data.textfiles import folded
 from qtool.errors import QtoolError
@@ -16,7 +16,7 @@ from qtool.signature import TensorSpec
 
 
 class Features:
-    def __init__(self, table: Table, request: Request) -> None:
+    def __init__(self, table: Table, request: ReadRequest) -> None:
         self._table, self._request = table, request
         self._rows = list(islice(table.rows(), 100))
         self._wanted = [math.prod(sample_shape(spec)) for spec in request.inputs]

@@ -12,7 +12,7 @@ from qtool import hooks
 from qtool.data.arrays import ArrayReader, is_one_sample
 from qtool.data.calls import whole_call
 from qtool.data.dataset import Batch
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
 from qtool.errors import QtoolError
 from qtool.signature import Array
@@ -39,7 +39,7 @@ class LoaderItems:
 class ItemReader(Reader):
     """An item is a sample or a batch: arrays by name, one array, or (either of those, labels)."""
 
-    def __init__(self, items: Iterable[Any], request: Request, where: str) -> None:
+    def __init__(self, items: Iterable[Any], request: ReadRequest, where: str) -> None:
         self.where = where
         self.whole_calls = request.options.feeds
         self._items = items

@@ -82,7 +82,7 @@ def _hiding_value(
     feeds: Feeds, name: str, flags: Sequence[str], inputs: Sequence[TensorSpec], run: RunModel
 ) -> int | None:
     for call in _short_then_whole(feeds, name, inputs):
-        trial = _Trial(call, name, flags, run)
+        trial = _MaskTrial(call, name, flags, run)
         try:
             values = [value for value in (0, 1) if trial.hides(value)]
         except _RefusedError:
@@ -104,7 +104,7 @@ class _RefusedError(Exception):
     """The model cannot run a made-up call, which says nothing about the user's data."""
 
 
-class _Trial:
+class _MaskTrial:
     """Changes the inputs at half of the tokens, and sees which outputs change.
 
     The masks are made up, so the answer does not depend on whether the sample has padding.

@@ -9,7 +9,7 @@ from qtool.signature import TensorSpec
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     options: DataOptions

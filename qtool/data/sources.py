@@ -22,7 +22,7 @@ from qtool.data.folders import files_under, suffix_of
 from qtool.data.loader import ItemReader, LoaderItems
 from qtool.data.npy import stored_arrays
 from qtool.data.options import DataOptions
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader, StreamedDataset
 from qtool.data.table import TABLE_SUFFIXES
 from qtool.data.tabular import TabularReader
@@ -62,7 +62,7 @@ def open_dataset(
         raise QtoolError("The model has no inputs, so it takes no data.")
     with_labels = with_labels and not options.no_labels
     known = known or Conventions()
-    request = Request(tuple(inputs), tuple(outputs), options, with_labels, known, preprocessor)
+    request = ReadRequest(tuple(inputs), tuple(outputs), options, with_labels, known, preprocessor)
     if isinstance(source, str | os.PathLike):
         reader = _open_path(Path(source), request)
     else:
@@ -81,7 +81,7 @@ def _named_by(options: DataOptions) -> list[Path]:
     return [*filter(Path.is_file, named), *class_files(options)]
 
 
-def _padding(reader: Reader, request: Request, run: masks.RunModel | None) -> Padding | None:
+def _padding(reader: Reader, request: ReadRequest, run: masks.RunModel | None) -> Padding | None:
     """Found before any subset is taken, so that every shard and every worker has the same."""
     given, known, padding = request.options.padding, request.known.padding, None
     if given is not None:
@@ -104,7 +104,7 @@ def _padding(reader: Reader, request: Request, run: masks.RunModel | None) -> Pa
     return padding
 
 
-def _open_memory(source: Any, request: Request) -> Reader:
+def _open_memory(source: Any, request: ReadRequest) -> Reader:
     where = "The data"
     if not isinstance(source, Mapping) and not hasattr(source, "__array__"):
         items = list(source) if isinstance(source, Iterator) else source
@@ -115,7 +115,7 @@ def _open_memory(source: Any, request: Request) -> Reader:
     return ArrayReader({name: np.asarray(value) for name, value in arrays.items()}, request, where)
 
 
-def _open_path(path: Path, request: Request) -> Reader:
+def _open_path(path: Path, request: ReadRequest) -> Reader:
     options = request.options
     if options.loader:
         items = LoaderItems(options.loader, path)
@@ -137,7 +137,7 @@ def _open_path(path: Path, request: Request) -> Reader:
     return ArrayReader(stored_arrays(path), request, str(path))
 
 
-def _open_text(path: Path, request: Request) -> Reader:
+def _open_text(path: Path, request: ReadRequest) -> Reader:
     _check_image_options(path, request)
     if request.options.tokenizer:
         return TextReader(path, Path(request.options.tokenizer), request)
@@ -146,7 +146,7 @@ def _open_text(path: Path, request: Request) -> Reader:
     return TabularReader(path, request)
 
 
-def _open_folder(folder: Path, request: Request) -> Reader:
+def _open_folder(folder: Path, request: ReadRequest) -> Reader:
     names = files_under(folder)
     test_sets: dict[str, list[Path]] = defaultdict(list)
     for name in names:
@@ -169,7 +169,7 @@ def _open_folder(folder: Path, request: Request) -> Reader:
     return open_array_folder(folder, arrays, request)
 
 
-def _open_images(folder: Path, names: Sequence[str], request: Request, given: Path) -> Reader:
+def _open_images(folder: Path, names: Sequence[str], request: ReadRequest, given: Path) -> Reader:
     # Pillow and pydantic take a while to import, and arrays need neither.
     from qtool.data.images.decode import IMAGE_SUFFIXES
     from qtool.data.images.reader import ImageReader
@@ -187,7 +187,7 @@ def _open_images(folder: Path, names: Sequence[str], request: Request, given: Pa
     return ImageReader(folder, images, others, request)
 
 
-def _check_image_options(path: Path, request: Request) -> None:
+def _check_image_options(path: Path, request: ReadRequest) -> None:
     """For data that is not images. One command may read images too, so most are only warned of."""
     options = request.options
     if any((options.preset, options.preprocessor, options.resize, options.crop, options.mean)):

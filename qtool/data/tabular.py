@@ -10,7 +10,7 @@ from qtool.data.dataset import Batch, Conventions
 from qtool.data.delimited import Row
 from qtool.data.features import Features, is_list, items_of, sample_shape, takes_text
 from qtool.data.numbers import is_number, parse_number, required_number
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
 from qtool.data.table import Table
 from qtool.errors import QtoolError
@@ -18,7 +18,7 @@ from qtool.signature import Array, TensorSpec
 
 
 class TabularReader(Reader):
-    def __init__(self, path: Path, request: Request) -> None:
+    def __init__(self, path: Path, request: ReadRequest) -> None:
         self.where = str(path)
         self.files = (path,)
         names = [*labels.label_names(request), *(request.options.columns or ())]

@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.data import labels
 from qtool.data.dataset import Batch
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
 from qtool.data.table import TABLE_SUFFIXES, Table
 from qtool.data.textfiles import folded, numbered_lines
@@ -37,7 +37,7 @@ _MIN_EMBEDDING_WIDTH = 32
 
 
 class TextReader(Reader):
-    def __init__(self, path: Path, tokenizer: Path, request: Request) -> None:
+    def __init__(self, path: Path, tokenizer: Path, request: ReadRequest) -> None:
         self.where = str(path)
         self._path = path
         self._encoding = request.options.encoding
@@ -66,7 +66,7 @@ class TextReader(Reader):
             names = tuple(f"line {line}" for _, line, _ in chunk)
             yield Batch(feeds, names, ids if self._ids_are_labels else own, mask)
 
-    def _choices(self, request: Request) -> Iterator[str]:
+    def _choices(self, request: ReadRequest) -> Iterator[str]:
         options = request.options
         if self._table:
             yield from self._table.inferred
@@ -120,7 +120,7 @@ class TextReader(Reader):
         return longest
 
 
-def _open_table(path: Path, request: Request) -> tuple[Table | None, list[int], int | None]:
+def _open_table(path: Path, request: ReadRequest) -> tuple[Table | None, list[int], int | None]:
     """The table, its text columns and its label column."""
     given = request.options.columns or ()
     if path.suffix.lower() not in TABLE_SUFFIXES and not given:
@@ -155,7 +155,7 @@ def _text_columns(table: Table, label: int | None) -> list[int]:
     return others if len(others) == 1 else []
 
 
-def _embeds_separately(request: Request) -> bool:
+def _embeds_separately(request: ReadRequest) -> bool:
     if request.options.pairs:
         return request.options.pairs == "separate"
     widths = [spec.shape[-1] for spec in request.outputs[:1] if spec.shape]
@@ -167,7 +167,7 @@ def _embeds_separately(request: Request) -> bool:
     return widths[0] >= _MIN_EMBEDDING_WIDTH
 
 
-def _predicts_tokens(request: Request, vocabulary_size: int) -> bool:
+def _predicts_tokens(request: ReadRequest, vocabulary_size: int) -> bool:
     """Whether the first output scores every word at each position. Some round the count up."""
     shape = request.outputs[0].shape if request.outputs else None
     width = shape[2] if shape and len(shape) == 3 else None

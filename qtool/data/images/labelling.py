@@ -16,7 +16,7 @@ from qtool.data.folders import files_under, natural_order, suffix_of
 from qtool.data.images.decode import IMAGE_SUFFIXES
 from qtool.data.labels import Labels
 from qtool.data.numbers import TRUTH_VALUES, is_number
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.table import Table
 from qtool.errors import QtoolError
 from qtool.notices import warn
@@ -50,7 +50,7 @@ def label_tables(names: Sequence[str]) -> list[str]:
 
 
 def find_labels(
-    folder: Path, images: Sequence[str], others: Sequence[str], request: Request
+    folder: Path, images: Sequence[str], others: Sequence[str], request: ReadRequest
 ) -> Labelling:
     if not request.with_labels:
         return Labelling(images)
@@ -75,7 +75,7 @@ def find_labels(
     return Labelling(images)
 
 
-def _from_table(path: Path, images: Sequence[str], request: Request) -> Labelling:
+def _from_table(path: Path, images: Sequence[str], request: ReadRequest) -> Labelling:
     finder = _Finder(images)
 
     def is_image(cell: str) -> bool:
@@ -168,7 +168,7 @@ def _from_yolo_folder(folder: Path, images: Sequence[str]) -> Labelling | None:
     return Labelling(images, None, files, present, (inferred,)) if present else None
 
 
-def _from_sub_folders(folder: Path, images: Sequence[str], request: Request) -> Labelling:
+def _from_sub_folders(folder: Path, images: Sequence[str], request: ReadRequest) -> Labelling:
     if loose := [name for name in images if "/" not in name]:
         raise QtoolError(
             f"{folder} has class folders, but {listing(loose, 3)} lie in none. "
@@ -191,7 +191,7 @@ def _from_sub_folders(folder: Path, images: Sequence[str], request: Request) -> 
     )
 
 
-def _check_numbered_folders(folder: Path, numbers: Mapping[str, int], request: Request) -> None:
+def _check_numbered_folders(folder: Path, numbers: Mapping[str, int], request: ReadRequest) -> None:
     highest = max(numbers.values())
     if highest >= max(max(width or 1 << 31, 2) for width in request.score_widths):
         raise _needs_classes(folder, f"the model has no class {highest}")
@@ -206,7 +206,7 @@ def _check_numbered_folders(folder: Path, numbers: Mapping[str, int], request: R
         raise _needs_classes(folder, "training may have sorted them as 1, 2, 10 or as 1, 10, 2")
 
 
-def _alphabetical(folder: Path, names: Sequence[str], request: Request) -> Classes:
+def _alphabetical(folder: Path, names: Sequence[str], request: ReadRequest) -> Classes:
     order = sorted(names)
     if not request.fits_classes(len(order)):
         fault = f"it has {len(order)} sub-folders and the model scores {request.score_widths[0]}"

@@ -18,7 +18,7 @@ LETTERBOX_GREY = 114
 
 
 @dataclass(frozen=True)
-class Placement:
+class ImagePosition:
     """Where the resized image lies on the model's input. Sizes are (height, width)."""
 
     resized: tuple[int, int]
@@ -40,7 +40,7 @@ class Preparer:
                     f"Give --{name} one value, or one for each channel."
                 )
 
-    def __call__(self, path: Path, bit_depth: int | None) -> tuple[Array, Placement]:
+    def __call__(self, path: Path, bit_depth: int | None) -> tuple[Array, ImagePosition]:
         images = decode(path, self._channels, bit_depth)
         at = self._place((images[0].height, images[0].width), path)
         bands = [band for image in images for band in self._placed(image, at).split()]
@@ -60,14 +60,14 @@ class Preparer:
             return planes[0], at
         return np.moveaxis(planes, 0, self._channel_axis), at
 
-    def _placed(self, image: Image.Image, at: Placement) -> Image.Image:
+    def _placed(self, image: Image.Image, at: ImagePosition) -> Image.Image:
         image = image.resize(at.resized[::-1], Image.Resampling[self.recipe.interpolation.upper()])
         grey = (LETTERBOX_GREY,) * 3 if image.mode == "RGB" else LETTERBOX_GREY
         canvas = Image.new(image.mode, at.canvas[::-1], grey)
         canvas.paste(image, (at.left, at.top))
         return canvas
 
-    def _place(self, size: tuple[int, int], path: Path) -> Placement:
+    def _place(self, size: tuple[int, int], path: Path) -> ImagePosition:
         recipe = self.recipe
         target = self._fixed or _pair(recipe.usual_size)
         if recipe.letterbox:
@@ -96,13 +96,13 @@ class Preparer:
         limits.check_pixels(path, max(resized, canvas, key=math.prod))
         top, left = (abs(a - b) // 2 for a, b in zip(canvas, resized, strict=True))
         if recipe.letterbox:
-            return Placement(resized, canvas, top, left)
+            return ImagePosition(resized, canvas, top, left)
         if resized[0] < canvas[0] or resized[1] < canvas[1]:
             raise QtoolError(
                 f"{path} is {_words(resized)} where it is cropped to {_words(canvas)}. "
                 f"Add a --resize of at least {max(canvas)}."
             )
-        return Placement(resized, canvas, -top, -left)
+        return ImagePosition(resized, canvas, -top, -left)
 
 
 def _layout(spec: TensorSpec) -> tuple[int | None, int, tuple[int, int] | None]:

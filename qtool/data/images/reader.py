@@ -14,7 +14,7 @@ from qtool.data.images.decode import clear_bit_depth
 from qtool.data.images.labelling import find_labels, label_tables
 from qtool.data.images.prepare import Preparer
 from qtool.data.images.recipe import preprocessor_file
-from qtool.data.request import Request
+from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
 from qtool.errors import QtoolError
 from qtool.signature import Array
@@ -24,7 +24,7 @@ _DECODING_THREADS = min(4, os.cpu_count() or 1)
 
 class ImageReader(Reader):
     def __init__(
-        self, folder: Path, images: Sequence[str], others: Sequence[str], request: Request
+        self, folder: Path, images: Sequence[str], others: Sequence[str], request: ReadRequest
     ) -> None:
         if len(request.inputs) != 1:
             raise QtoolError(
@@ -91,7 +91,7 @@ class ImageReader(Reader):
         return Batch({self._input: pixels[None]}, (self._names[index],), labels)
 
 
-def _stated_preprocessor(request: Request) -> Path | None:
+def _stated_preprocessor(request: ReadRequest) -> Path | None:
     """The model's own, unless the user chose the scaling or the model takes raw pixels."""
     options, dtype = request.options, request.inputs[0].dtype
     chosen = (options.preset, options.preprocessor, options.pixel_range, options.mean, options.std)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qtool.data.images.prepare import Placement
+from qtool.data.images.prepare import ImagePosition
 from qtool.data.numbers import required_number
 from qtool.data.textfiles import numbered_lines
 from qtool.errors import QtoolError
@@ -20,7 +20,7 @@ def read_boxes(path: Path | None, encoding: str | None) -> Array:
     return np.array(boxes, np.float64).reshape(-1, 5)
 
 
-def placed(boxes: Array, at: Placement) -> Array:
+def placed(boxes: Array, at: ImagePosition) -> Array:
     """The boxes in the input's pixels, without those that the crop cut away."""
     corners = boxes[:, 1:] * (at.resized[::-1] * 2) + (at.left, at.top) * 2
     corners = corners.clip(0, at.canvas[::-1] * 2)
