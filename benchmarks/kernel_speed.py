@@ -27,7 +27,7 @@ import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 import qtool
-from qtool.kernels import Backend, Kernel, Quant, ToCodes, Weights, Window, get_backend
+from qtool.kernels import Backend, IntegerWeights, Kernel, Quant, ToCodes, Window, get_backend
 from qtool.kernels.native.layers import NativeLayer
 from qtool.kernels.specs import Array
 
@@ -45,7 +45,7 @@ OUTPUT = Quant(1.0, 128)
 class Sample:
     x: Array
     zero_point: int
-    weights: Weights
+    weights: IntegerWeights
     window: Window | None
     groups: int
 

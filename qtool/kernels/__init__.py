@@ -5,6 +5,7 @@ from qtool.kernels.registry import BACKENDS, get_backend, native_problem
 from qtool.kernels.specs import (
     Epilogue,
     Gelu,
+    IntegerWeights,
     LayerNorm,
     Quant,
     Quantize,
@@ -12,7 +13,6 @@ from qtool.kernels.specs import (
     ToCodes,
     ToFloat,
     ToInt32,
-    Weights,
     Window,
 )
 
@@ -21,6 +21,7 @@ __all__ = [
     "Backend",
     "Epilogue",
     "Gelu",
+    "IntegerWeights",
     "Kernel",
     "Layer",
     "LayerNorm",
@@ -30,7 +31,6 @@ __all__ = [
     "ToCodes",
     "ToFloat",
     "ToInt32",
-    "Weights",
     "Window",
     "get_backend",
     "native_problem",

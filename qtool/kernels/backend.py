@@ -16,7 +16,16 @@ from functools import partial
 import numpy as np
 
 from qtool.kernels import checks
-from qtool.kernels.specs import Array, Epilogue, Gelu, LayerNorm, Quant, Quantize, Weights, Window
+from qtool.kernels.specs import (
+    Array,
+    Epilogue,
+    Gelu,
+    IntegerWeights,
+    LayerNorm,
+    Quant,
+    Quantize,
+    Window,
+)
 
 
 @dataclass(frozen=True)
@@ -106,12 +115,12 @@ class Backend(ABC):
         return Kernel(f"numpy {function.__name__}", partial(function, *operands, out=out))
 
     @abstractmethod
-    def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:
+    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> Layer:
         """Prepare `(x - zero point) @ (weights - zero point)`."""
 
     @abstractmethod
     def conv(
-        self, x: Quant, weights: Weights, epilogue: Epilogue, window: Window, groups: int = 1
+        self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
     ) -> Layer:
         """Prepare a convolution, depthwise ones included. Padding stands for real zero."""
 

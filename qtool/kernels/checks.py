@@ -7,12 +7,12 @@ from qtool.errors import QtoolError
 from qtool.kernels.specs import (
     Array,
     Epilogue,
+    IntegerWeights,
     LayerNorm,
     Quantize,
     ToCodes,
     ToFloat,
     ToInt32,
-    Weights,
     Window,
 )
 
@@ -43,7 +43,7 @@ def vector(name: str, value: float | Array, size: int, dtype: DTypeLike = np.flo
     return np.array(broadcast(name, np.ravel(value), (size,)), dtype)
 
 
-def check_weights(weights: Weights, window: Window | None, groups: int) -> tuple[int, int]:
+def check_weights(weights: IntegerWeights, window: Window | None, groups: int) -> tuple[int, int]:
     """The layer's input and output channels. A GEMM has no window."""
     shape = weights.values.shape
     expect_type("weights", weights.values, np.int8, np.uint8)

@@ -11,7 +11,7 @@ from qtool.kernels import checks
 from qtool.kernels.backend import Backend
 from qtool.kernels.reference import integer
 from qtool.kernels.registry import get_backend
-from qtool.kernels.specs import Array, Quant, Quantize, ToInt32, Weights, Window
+from qtool.kernels.specs import Array, IntegerWeights, Quant, Quantize, ToInt32, Window
 
 BYTES = (np.uint8, np.int8)
 
@@ -180,7 +180,7 @@ class QTensor:
         if steps.dtype.kind not in "iu" or np.any(steps != steps.astype(np.int32)):
             raise QtoolError("A bias must be int32, in steps of the product of the two scales.")
         window = Window(weights.shape[2:], tuple(strides), tuple(dilations), tuple(pads))
-        constant = Weights(weights.values, weights.scale, weights.zero_point, steps)
+        constant = IntegerWeights(weights.values, weights.scale, weights.zero_point, steps)
         layer = self._kernels.conv(self._quant, constant, ToInt32(), window, groups)
         spatial = window.output_shape(self.shape[2:])
         sums = np.empty((self.shape[0], weights.shape[0], *spatial), np.int32)

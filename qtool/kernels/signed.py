@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qtool.kernels import checks
-from qtool.kernels.specs import Array, Weights, Window
+from qtool.kernels.specs import Array, IntegerWeights, Window
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class SignedWeights:
     matrices: Array
     """[groups, taps * channels, columns of a group]"""
 
-    def __init__(self, weights: Weights, window: Window | None, groups: int) -> None:
+    def __init__(self, weights: IntegerWeights, window: Window | None, groups: int) -> None:
         self.channels = checks.check_weights(weights, window, groups)
         values, count = weights.values, self.channels[1]
         zero = checks.vector("weight zero point", weights.zero_point, count, np.int32)

@@ -48,7 +48,7 @@ class Quantize:
 
 
 @dataclass(frozen=True, eq=False)
-class Weights:
+class IntegerWeights:
     """Constant int8 or uint8 weights, with any strides.
 
     `values` is [K, N] for a GEMM, and [N, channels / groups, *kernel] for a convolution.

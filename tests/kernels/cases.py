@@ -6,6 +6,7 @@ Outputs include the gaps between their rows, so a stray write shows as a differe
 import numpy as np
 
 from qtool.kernels import (
+    IntegerWeights,
     LayerNorm,
     Quant,
     Quantize,
@@ -13,7 +14,6 @@ from qtool.kernels import (
     ToCodes,
     ToFloat,
     ToInt32,
-    Weights,
     Window,
     checks,
 )
@@ -115,13 +115,13 @@ class Draw:
         if kind == "zero points":
             quant = self.quant(channels=columns)
             values = self.rng.integers(0, 256, shape).astype(quant.dtype)
-            return Weights(values, scale, quant.zero_point, bias)
+            return IntegerWeights(values, scale, quant.zero_point, bias)
         values = {
             "safe": np.clip(self.rng.normal(0, self.pick(10, 28, 90), shape), -64, 64),
             "full": self.rng.integers(-128, 128, shape),
             "extreme": self.rng.choice([-128, -127, 127], shape),
         }[kind]
-        return Weights(values.astype(np.int8, order=self.pick("C", "F")), scale, 0, bias)
+        return IntegerWeights(values.astype(np.int8, order=self.pick("C", "F")), scale, 0, bias)
 
     def epilogue(self, shape, depth):
         """An epilogue, an output for it, and its residual."""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from qtool.errors import QtoolError
-from qtool.kernels import Quant, Quantize, ToFloat, ToInt32, Weights, Window, get_backend
+from qtool.kernels import IntegerWeights, Quant, Quantize, ToFloat, ToInt32, Window, get_backend
 from qtool.kernels.native import native_backend
 from tests.kernels.backends import ISAS, needs_native
 from tests.kernels.cases import CASES, Draw
@@ -80,7 +80,7 @@ def test_the_extension_refuses_any_array_that_is_too_small(name):
 @pytest.mark.parametrize("name", BOTH)
 def test_arrays_that_do_not_fit_are_named(name):
     backend = get_backend(name)
-    weights = Weights(np.ones((8, 4), np.int8))
+    weights = IntegerWeights(np.ones((8, 4), np.int8))
     layer = backend.gemm(Quant(), weights, ToInt32())
     x, out = np.ones((3, 8), np.uint8), np.ones((3, 4), np.int32)
     faults = {
@@ -88,7 +88,7 @@ def test_arrays_that_do_not_fit_are_named(name):
         r"output has shape \(2, 4\)": lambda: layer.bind(x, out[:2]),
         "output is int32, but float32": lambda: layer.bind(x, out, epilogue=ToFloat()),
         "epilogue adds none": lambda: layer.bind(x, out, residual=out),
-        "scale has shape": lambda: backend.gemm(Quant(), Weights(x, np.ones(3)), ToInt32()),
+        "scale has shape": lambda: backend.gemm(Quant(), IntegerWeights(x, np.ones(3)), ToInt32()),
         "do not fit": lambda: backend.conv(Quant(), weights, ToInt32(), Window((3,))),
         "smaller than": lambda: backend.max_pool(x[None], x[None], Window((4,))),
         "not a valid window": lambda: Window((3, 3), strides=(0, 1)),
@@ -120,7 +120,7 @@ def test_empty_tensors(name):
     params = np.zeros(2, np.float32)
     backend.dynamic_quantize(np.empty((2, 0), np.float32), nothing, params)()
     assert params.tolist() == [1, 0]
-    weights = Weights(np.ones((2, 2, 1), np.int8), bias=np.int32([7, 8]))
+    weights = IntegerWeights(np.ones((2, 2, 1), np.int8), bias=np.int32([7, 8]))
     layer = backend.conv(Quant(1, 3), weights, ToInt32(), Window((1,), pads=(1, 1)))
     layer.bind(np.empty((0, 5, 2), np.uint8), np.empty((0, 7, 2), np.int32))()
     layer.bind(np.empty((1, 0, 2), np.uint8), sums[None])()

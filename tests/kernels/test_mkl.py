@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qtool.kernels import Quant, ToInt32, Weights
+from qtool.kernels import IntegerWeights, Quant, ToInt32
 from qtool.kernels.mkl.blas import can_saturate, load_library
 from tests.kernels.backends import open_backend
 
@@ -18,7 +18,7 @@ def test_the_largest_products_are_exact(rows, depth, pattern, is_split):
     values = np.resize(np.array(pattern, np.int8), (37, len(pattern) * depth))[:, :depth].T
     assert can_saturate(values) == is_split
     x, out = np.full((rows, depth), 255, np.uint8), np.empty((rows, 37), np.int32)
-    kernel = open_backend("mkl").gemm(Quant(), Weights(values), ToInt32()).bind(x, out)
+    kernel = open_backend("mkl").gemm(Quant(), IntegerWeights(values), ToInt32()).bind(x, out)
     kernel()
     assert kernel.name == "gemm_mkl"
     assert (out == 255 * values.sum(axis=0, dtype=np.int32)).all()
@@ -28,5 +28,5 @@ def test_other_users_of_mkl_keep_their_thread_count():
     backend, set_threads = open_backend("mkl"), load_library().MKL_Set_Num_Threads_Local
     x, out = np.ones((2, 8), np.uint8), np.empty((2, 4), np.int32)
     before = set_threads(37)
-    backend.gemm(Quant(), Weights(np.ones((8, 4), np.int8)), ToInt32()).bind(x, out)()
+    backend.gemm(Quant(), IntegerWeights(np.ones((8, 4), np.int8)), ToInt32()).bind(x, out)()
     assert set_threads(before) == 37

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qtool.kernels import Quant, ToInt32, Weights, Window, get_backend
+from qtool.kernels import IntegerWeights, Quant, ToInt32, Window, get_backend
 from tests.kernels.backends import ISAS, OTHERS, open_backend
 
 pytestmark = pytest.mark.parametrize("label", [f"native-{isa}-2" for isa in ISAS] + OTHERS)
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.parametrize("label", [f"native-{isa}-2" for isa in ISAS
 
 def assert_exact(label, x, zero, w):
     out = np.empty((len(x), w.shape[1]), np.int32)
-    open_backend(label).gemm(Quant(1, zero), Weights(w), ToInt32()).bind(x, out)()
+    open_backend(label).gemm(Quant(1, zero), IntegerWeights(w), ToInt32()).bind(x, out)()
     want = (x.astype(np.float64) - zero) @ w.astype(np.float64)
     np.testing.assert_array_equal(out, want.astype(np.int64).astype(np.int32))
 
@@ -64,7 +64,7 @@ def test_large_products_anywhere_in_a_row(label, zero):
 def test_winograd_on_both_sides_of_its_bound(label, channels, weight, zero):
     x = np.full((2, 16, 16, channels), 255 - zero, np.uint8)
     x[1] *= np.random.default_rng(0).integers(0, 2, (16, 16, 1), np.uint8)
-    weights = Weights(np.full((16, channels, 3, 3), weight, np.int8))
+    weights = IntegerWeights(np.full((16, channels, 3, 3), weight, np.int8))
     got, want = np.empty((2, 2, 16, 16, 16), np.int32)
     names = []
     for backend, out in ((open_backend(label), got), (get_backend("reference"), want)):

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from qtool.kernels import (
+    IntegerWeights,
     LayerNorm,
     Quant,
     Quantize,
     Residual,
     ToCodes,
     ToInt32,
-    Weights,
     Window,
     get_backend,
 )
@@ -35,7 +35,7 @@ def test_convolution_equals_plain_loops():
     zero, bias = np.arange(6) - 3, np.arange(6, dtype=np.int32) * 1000
     window = Window((2, 3), strides=(2, 1), dilations=(1, 2), pads=(1, 2, 0, 1))
     out = np.empty((1, 4, 7, 6), np.int32)
-    backend.conv(Quant(1, 9), Weights(w, 1, zero, bias), ToInt32(), window, 2).bind(x, out)()
+    backend.conv(Quant(1, 9), IntegerWeights(w, 1, zero, bias), ToInt32(), window, 2).bind(x, out)()
     want = np.zeros(out.shape, np.int64) + bias
     for y, u, n, c, i, j in np.ndindex(4, 7, 6, 2, 2, 3):
         row, column = 2 * y - 1 + i, u - 2 + 2 * j
@@ -48,7 +48,7 @@ def test_convolution_equals_plain_loops():
 def test_a_fused_residual_equals_the_two_operators():
     rng = np.random.default_rng(1)
     x, other = rng.integers(0, 256, (2, 9, 16), np.uint8)
-    weights = Weights(rng.integers(-64, 64, (16, 16), np.int8), 0.01)
+    weights = IntegerWeights(rng.integers(-64, 64, (16, 16), np.int8), 0.01)
     own, second = Quant(0.1, 120), Residual(Quant(0.07, 90), Quant(0.11, 100, low=100))
     fused, first, separate = np.empty((3, 9, 16), np.uint8)
     layer = backend.gemm(Quant(0.05, 128), weights, ToCodes(own))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from qtool.kernels import Quant, ToInt32, Weights, get_backend
+from qtool.kernels import IntegerWeights, Quant, ToInt32, get_backend
 from qtool.kernels.cpus import available_cpus, cgroup_cpus
 from tests.kernels.backends import needs_native
 
@@ -18,7 +18,11 @@ def product(backend, seed=0):
     rng = np.random.default_rng(seed)
     x, w = rng.integers(0, 256, (200, 64), np.uint8), rng.integers(-64, 64, (64, 256), np.int8)
     out = np.zeros((200, 256), np.int32)
-    return backend.gemm(Quant(), Weights(w), ToInt32()).bind(x, out), out, x @ w.astype(np.int32)
+    return (
+        backend.gemm(Quant(), IntegerWeights(w), ToInt32()).bind(x, out),
+        out,
+        x @ w.astype(np.int32),
+    )
 
 
 def is_right(kernel, out, want, repeats=1):

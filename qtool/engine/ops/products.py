@@ -14,7 +14,7 @@ from qtool.engine.ops.views import swap_last_axes
 from qtool.engine.ops.windows import window_of
 from qtool.engine.steps import Builder
 from qtool.engine.view import Shape, Value, channels_last, inverse
-from qtool.kernels import Backend, Epilogue, Layer, Quant, ToFloat, ToInt32, Weights
+from qtool.kernels import Backend, Epilogue, IntegerWeights, Layer, Quant, ToFloat, ToInt32
 
 PRODUCTS = ("qtool:Conv", "qtool:MatMul")
 
@@ -50,7 +50,7 @@ def pack(backend: Backend, node: Node, x_dtype: np.dtype[Any], given: Operands) 
     x = quant_from(given.x_scale, given.x_zero, x_dtype)
     w = quant_from(given.w_scale, given.w_zero, given.w.dtype)
     bias = None if given.bias is None else given.bias.ravel()
-    weights = Weights(given.w, w.scale, w.zero_point, bias)
+    weights = IntegerWeights(given.w, w.scale, w.zero_point, bias)
     if not is_per_tensor(x):
         raise ValueError("its input has more than one scale or zero point")
     if node.op == "qtool:MatMul":

@@ -11,19 +11,19 @@ from qtool.kernels.mkl.blas import MOST_DEPTH, PackedMatrix
 from qtool.kernels.native.backend import NativeBackend
 from qtool.kernels.reference.integer import f32, with_params
 from qtool.kernels.signed import SignedWeights
-from qtool.kernels.specs import Array, Epilogue, Quant, ToCodes, ToFloat, Weights, Window
+from qtool.kernels.specs import Array, Epilogue, IntegerWeights, Quant, ToCodes, ToFloat, Window
 
 
 class MklBackend(NativeBackend):
     name = "mkl"
 
-    def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:
+    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> Layer:
         if checks.check_weights(weights, None, 1)[0] > MOST_DEPTH:
             return super().gemm(x, weights, epilogue)
         return MklLayer(self, x, SignedWeights(weights, None, 1), epilogue, None)
 
     def conv(
-        self, x: Quant, weights: Weights, epilogue: Epilogue, window: Window, groups: int = 1
+        self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
     ) -> Layer:
         channels, _ = checks.check_weights(weights, window, groups)
         if channels == groups > 1 or weights.values[0].size > MOST_DEPTH:  # BLAS has no depthwise

@@ -11,7 +11,16 @@ from qtool.kernels.backend import Backend, Kernel, Layer
 from qtool.kernels.native import arguments
 from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold, run_all
 from qtool.kernels.native.layers import NativeLayer, bind_matmul
-from qtool.kernels.specs import Array, Epilogue, Gelu, LayerNorm, Quant, Quantize, Weights, Window
+from qtool.kernels.specs import (
+    Array,
+    Epilogue,
+    Gelu,
+    IntegerWeights,
+    LayerNorm,
+    Quant,
+    Quantize,
+    Window,
+)
 
 
 class NativeBackend(Backend):
@@ -29,11 +38,11 @@ class NativeBackend(Backend):
             steps += [_native.chain(ops)] if ops else runs
         return Kernel("chain", steps[0] if len(steps) == 1 else functools.partial(run_all, steps))
 
-    def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:
+    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> Layer:
         return NativeLayer(self._machine, self.isa, x, weights, epilogue, None, 1)
 
     def conv(
-        self, x: Quant, weights: Weights, epilogue: Epilogue, window: Window, groups: int = 1
+        self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
     ) -> Layer:
         return NativeLayer(self._machine, self.isa, x, weights, epilogue, window, groups)
 

@@ -9,7 +9,7 @@ from qtool.kernels.backend import Kernel, Layer
 from qtool.kernels.native import arguments
 from qtool.kernels.native.binder import Binder, fold
 from qtool.kernels.reference.integer import with_params
-from qtool.kernels.specs import Array, Epilogue, Quant, Weights, Window
+from qtool.kernels.specs import Array, Epilogue, IntegerWeights, Quant, Window
 
 
 class NativeLayer(Layer):
@@ -18,7 +18,7 @@ class NativeLayer(Layer):
         machine: _native.Machine,
         isa: str,
         x: Quant,
-        weights: Weights,
+        weights: IntegerWeights,
         epilogue: Epilogue,
         window: Window | None,
         groups: int,
@@ -133,7 +133,7 @@ def _suits_depthwise(window: Window) -> bool:
     return len(window.kernel) <= 2 and reach <= _native.DEPTHWISE_REACH
 
 
-def _depthwise_pairs(weights: Weights) -> Array:
+def _depthwise_pairs(weights: IntegerWeights) -> Array:
     """Centred weights as [rows * pairs, channels] of two horizontal neighbours in int16."""
     channels, width = len(weights.values), weights.values.shape[-1]
     zero = checks.vector("weight zero point", weights.zero_point, channels, np.int16)

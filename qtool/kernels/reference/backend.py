@@ -7,7 +7,16 @@ import numpy as np
 from qtool.kernels import checks
 from qtool.kernels.backend import Backend, Kernel, Layer
 from qtool.kernels.reference import floats, integer
-from qtool.kernels.specs import Array, Epilogue, Gelu, LayerNorm, Quant, Quantize, Weights, Window
+from qtool.kernels.specs import (
+    Array,
+    Epilogue,
+    Gelu,
+    IntegerWeights,
+    LayerNorm,
+    Quant,
+    Quantize,
+    Window,
+)
 
 
 def _kernel(name: str, out: Array, compute: Callable[[], Array]) -> Kernel:
@@ -20,7 +29,12 @@ def _kernel(name: str, out: Array, compute: Callable[[], Array]) -> Kernel:
 
 class ReferenceLayer(Layer):
     def __init__(
-        self, x: Quant, weights: Weights, epilogue: Epilogue, window: Window | None, groups: int
+        self,
+        x: Quant,
+        weights: IntegerWeights,
+        epilogue: Epilogue,
+        window: Window | None,
+        groups: int,
     ) -> None:
         super().__init__(x, checks.check_weights(weights, window, groups), epilogue, window)
         self._groups, columns = groups, self._channels[1]
@@ -59,11 +73,11 @@ class ReferenceBackend(Backend):
     isa = "numpy"
     threads = 1
 
-    def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:
+    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> Layer:
         return ReferenceLayer(x, weights, epilogue, None, 1)
 
     def conv(
-        self, x: Quant, weights: Weights, epilogue: Epilogue, window: Window, groups: int = 1
+        self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
     ) -> Layer:
         return ReferenceLayer(x, weights, epilogue, window, groups)
 

@@ -11,7 +11,16 @@ import numpy as np
 from qtool.kernels.backend import Kernel, Layer
 from qtool.kernels.reference.backend import ReferenceBackend
 from qtool.kernels.signed import SignedWeights
-from qtool.kernels.specs import Array, Epilogue, Gelu, LayerNorm, Quant, Quantize, Weights, Window
+from qtool.kernels.specs import (
+    Array,
+    Epilogue,
+    Gelu,
+    IntegerWeights,
+    LayerNorm,
+    Quant,
+    Quantize,
+    Window,
+)
 from qtool.kernels.xla import floats, integer
 from qtool.kernels.xla.floats import narrow, single, widen
 from qtool.kernels.xla.layers import XlaLayer
@@ -42,11 +51,11 @@ class XlaBackend(ReferenceBackend):
                 parts += [kernels[i] for i in places]
         return parts[0] if len(parts) == 1 else super().chain(parts)
 
-    def gemm(self, x: Quant, weights: Weights, epilogue: Epilogue) -> Layer:
+    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> Layer:
         return XlaLayer(self._device, x, SignedWeights(weights, None, 1), epilogue, None)
 
     def conv(
-        self, x: Quant, weights: Weights, epilogue: Epilogue, window: Window, groups: int = 1
+        self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
     ) -> Layer:
         return XlaLayer(self._device, x, SignedWeights(weights, window, groups), epilogue, window)
 
