@@ -14,7 +14,7 @@ from qtool.calibration.probe import Probe
 from qtool.calibration.record import Calibration, Part
 from qtool.calibration.sites import Site, find_sites
 from qtool.calibration.statistics import TensorStatistics
-from qtool.calibration.tokens import peaks_name, row_peaks, turned_down, typical_name
+from qtool.calibration.tokens import limit_loud_tokens, peaks_name, row_peaks, typical_name
 from qtool.data.dataset import Batch, Dataset
 from qtool.graph import normalise
 from qtool.graph.layers import find_layers
@@ -108,7 +108,7 @@ def _observe(
         real = batch.real_tokens(x, site.axis)
         observed(name, x, real)
         if site.uneven_tokens:
-            real = turned_down(real)
+            real = limit_loud_tokens(real)
             observed(typical_name(name), x, real)
         if site.has_rows:
             peaks = row_peaks(real)

@@ -12,7 +12,7 @@ _MOST_OVER_MEDIAN = 2.0
 
 
 def typical_name(name: str) -> str:
-    """Under which a calibration keeps a tensor's statistics with its loud tokens turned down."""
+    """Under which a calibration keeps a tensor's statistics after `limit_loud_tokens`."""
     return f"{name} (typical tokens)"
 
 
@@ -28,8 +28,8 @@ def row_peaks(rows: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def turned_down(x: Array) -> Array:
-    """One call's rows of channels, none of them much longer than the median one."""
+def limit_loud_tokens(x: Array) -> Array:
+    """One call's rows of channels. A row far longer than the median one is scaled down."""
     rows = x.reshape(-1, x.shape[-1] if x.ndim else 1)
     lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     limit = _MOST_OVER_MEDIAN * np.median(lengths)

@@ -133,7 +133,7 @@ def openvino_runner(file: ModelFile, resources: Resources) -> Runner:
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": resources.threads or 0}
     with TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
         path = file.path
-        if file.is_mended:
+        if file.differs_from_file:
             save_model(file.model, path := Path(scratch, "model.onnx"))
         try:
             model = openvino.Core().compile_model(str(path), "CPU", config)

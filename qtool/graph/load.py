@@ -44,8 +44,8 @@ class ModelFile:
     model: ir.Model
     files: tuple[Path, ...]
     """The model file, then its external data files."""
-    is_mended: bool = False
-    """The model differs from the file, which ONNX Runtime must not be given."""
+    differs_from_file: bool = False
+    """The model was edited after loading, so a runtime must be given the model, not the file."""
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -89,7 +89,7 @@ def load_model(path: StrPath) -> ModelFile:
     files = (path, *_attach_external_data(model, path))
     for graph in _bodies(model):
         check_loops(graph)
-    return ModelFile(path, model, files, _mend(model) or is_renamed)
+    return ModelFile(path, model, files, _avoid_ort_failures(model) or is_renamed)
 
 
 def _read(path: Path) -> onnx.ModelProto:
@@ -168,7 +168,7 @@ def _bodies(model: ir.Model) -> Iterator[ir.Graph]:
         yield from graph.subgraphs()
 
 
-def _mend(model: ir.Model) -> bool:
+def _avoid_ort_failures(model: ir.Model) -> bool:
     """Rewrite what ONNX allows and ONNX Runtime does not survive."""
     repeats = [node for graph in _bodies(model) for node in _name_repeats(graph)]
     if repeats:

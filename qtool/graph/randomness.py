@@ -46,7 +46,7 @@ def repeatable_file(file: ModelFile) -> ModelFile:
     model = file.model.clone()
     flatten(model)
     infer_shapes(model)
-    return replace(file, model=repeatable(upgrade_opset(model)), is_mended=True)
+    return replace(file, model=repeatable(upgrade_opset(model)), differs_from_file=True)
 
 
 def repeatable(model: ir.Model) -> ir.Model:

@@ -81,7 +81,7 @@ def _reference(
 
 
 def open_file_in_ort(file: ModelFile, **options: Any) -> OrtSession:
-    if file.is_mended or (len(file.files) > 1 and any(map(Path.is_symlink, file.files))):
+    if file.differs_from_file or (len(file.files) > 1 and any(map(Path.is_symlink, file.files))):
         return open_in_ort(file.model, **options)
     return OrtSession(file.path, **options)
 

@@ -10,7 +10,7 @@ import numpy as np
 from qtool import progress
 from qtool.calibration.probe import Probe
 from qtool.calibration.sites import Site
-from qtool.calibration.tokens import turned_down
+from qtool.calibration.tokens import limit_loud_tokens
 from qtool.data.dataset import Dataset
 from qtool.graph.layers import Layer
 from qtool.graph.padding import same_pads
@@ -90,7 +90,7 @@ class _Gatherer:
         self._origin = self._sums = self._products = np.zeros(0)
 
     def add(self, x: Array) -> None:
-        rows = self._patches(x) if self.layer.is_conv else turned_down(x)
+        rows = self._patches(x) if self.layer.is_conv else limit_loud_tokens(x)
         if len(rows) > self._rows_per_call:
             rows = rows[self._some_of(len(rows))]
         self._waiting.append(rows.reshape(len(rows), self.layer.filter_shape[0], -1).copy())
