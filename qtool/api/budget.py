@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import get_args
 
 import onnx_ir as ir
 
@@ -24,9 +25,9 @@ from qtool.notices import warn
 from qtool.quantization.budget import Movable, Moves, Search
 from qtool.quantization.context import Context
 from qtool.quantization.emit import emit
-from qtool.quantization.plan import Treatment
+from qtool.quantization.formats import Treatment
 from qtool.quantization.planner import make_plan
-from qtool.quantization.selection import Overrides, can_be_dynamic
+from qtool.quantization.selection import Overrides
 from qtool.report.schema import Budget, MovedLayer, PlannedLayer, Quantization
 from qtool.report.tables import treatment_name
 from qtool.report.wording import plural, quantity
@@ -212,7 +213,7 @@ class BudgetSearch:
 
     def _overrides(self, layers: Sequence[PlannedLayer], moves: Moves) -> Overrides:
         """Holds every other layer where it is, since a move could change its neighbours' choice."""
-        kept = {layer.name: (Treatment(layer.treatment), layer.reason) for layer in layers}
+        kept = {layer.name: (layer.treatment, layer.reason) for layer in layers}
         reason = f"moved to meet {_target(self.gates)}"
         return kept | {name: (treatment, reason) for name, treatment in moves.items()}
 
@@ -220,11 +221,12 @@ class BudgetSearch:
         noises = {cost.name: 10 ** (-cost.output_sqnr_db / 10) for cost in costs}
         shares = {cost.name: _activation_share(cost) for cost in costs}
         typical = median(noises.values() or [1.0])  # for layers that cannot be analysed
-        dynamic = {x.name for x in self.context.layers if can_be_dynamic(self.context, x)}
+        context = self.context
+        dynamic = {x.name for x in context.layers if context.allows(x, context.dynamic)}
         return [
             Movable(
                 name=layer.name,
-                treatment=Treatment(layer.treatment),
+                treatment=layer.treatment,
                 macs=layer.macs or 0,
                 weights=layer.weights or 0,
                 noise=noises.get(layer.name, typical),
@@ -264,7 +266,7 @@ def _count(moves: Moves) -> str:
     kinds = list(moves.values())
     return " and ".join(
         f"{plural(kinds.count(kind), 'layer')} to {treatment_name(kind)}"
-        for kind in Treatment
+        for kind in get_args(Treatment)
         if kind in kinds
     )
 

@@ -28,13 +28,13 @@ def describe(context: Context, plan: Plan, local_sqnrs: Mapping[str, float | Non
             PlannedLayer(
                 name=layer.name,
                 op_type=layer.op_type,
-                treatment=layer.treatment.value,
+                treatment=layer.treatment,
                 reason=layer.reason,
                 macs=layer.macs or None,
                 weights=layer.weight_count,
                 local_sqnr_db=local_sqnrs.get(layer.name),
             )
-            for layer in plan.layers.values()
+            for layer in plan.nodes()
         ],
         ranges=list(_ranges(context, plan)),
         interface=Interface.model_validate(interface) if any(sides.values()) else None,
@@ -45,8 +45,13 @@ def _ranges(context: Context, plan: Plan) -> Iterator[TensorRange]:
     """Of the static layers' inputs, as the quantized model holds them."""
     seen = set()
     for layer in context.layers:
-        layer_plan, distribution = plan.layers[layer.name], context.distribution(layer.input)
-        if layer_plan.input and distribution and layer.input not in seen:
+        layer_plan, distribution = plan[layer], context.distribution(layer.input)
+        if (
+            layer_plan.formats.is_static
+            and layer_plan.input
+            and distribution
+            and layer.input not in seen
+        ):
             seen.add(layer.input)
             held = distribution.held_by(layer_plan.input_map)
             yield _range(str(layer.input.name), held, layer_plan.input)

@@ -12,12 +12,12 @@ from qtool.errors import QtoolError
 from qtool.evaluation.portability import Finding, portability, saturating_channels
 from qtool.graph import ort_fusion
 from qtool.graph.load import ModelFile, load_model, tensors_of
-from qtool.graph.macs import SECOND_FACTOR
+from qtool.graph.operators import COUNTED_OPS, INTEGER_OPS
 from qtool.notices import warn
 from qtool.resources import ALL_CORES, Resources
 from qtool.signature import TensorSpec
 
-_LAYER_OPS = {*SECOND_FACTOR, *ort_fusion.INTEGER_KERNELS, "MatMulNBits"}
+_LAYER_OPS = {*COUNTED_OPS, *INTEGER_OPS, "MatMulNBits"}
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def _planned(file: ModelFile) -> list[PlannedLayer]:
             layer.treatment != "float",
             layer.reason if layer.treatment == "float" else "",
         )
-        for layer in preview(file).layers.values()
+        for layer in preview(file).nodes()
     ]
 
 
@@ -156,7 +156,7 @@ def _layers(file: ModelFile, resources: Resources) -> list[QuantizedLayer]:
         if node.op_type not in _LAYER_OPS:
             continue
         kernel = kernels.get(mark)
-        fused = (kernel or (node.op_type if kernels else "")) in ort_fusion.INTEGER_KERNELS
+        fused = (kernel or (node.op_type if kernels else "")) in INTEGER_OPS
         reason = "" if fused else ort_fusion.why_float(node, kernel) if kernel else unknown
         facts = mark in saturating, kernel, fused, reason, *saturating.get(mark, (0, 0))
         layers.append(QuantizedLayer(name, node.op_type, *facts))

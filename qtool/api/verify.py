@@ -8,14 +8,14 @@ from qtool.errors import QtoolError, brief
 from qtool.graph.load import ModelFile
 from qtool.graph.save import open_in_ort
 from qtool.notices import warn
-from qtool.quantization.plan import Plan, Treatment
+from qtool.quantization.plan import Plan
 from qtool.runtime import OrtSession
 
 
 def check_is_useful(plan: Plan, file: ModelFile) -> None:
-    if any(layer.treatment is not Treatment.FLOAT for layer in plan.layers.values()):
+    if any(node.treatment != "float" for node in plan.nodes()):
         return
-    reasons = "; ".join(dict.fromkeys(layer.reason for layer in plan.layers.values()))
+    reasons = "; ".join(dict.fromkeys(node.reason for node in plan.nodes()))
     raise QtoolError(
         f"Nothing in {file.path} can be quantized: {reasons or 'it has no weighted layer'}. "
         "qtool quantizes Conv, Gemm and MatMul with constant weights, and embedding tables."

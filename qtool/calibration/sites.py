@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qtool.graph.layers import Layer
+from qtool.graph.operators import Role, operator_of
 from qtool.graph.query import is_op, other_input, producer, sole_consumer
-from qtool.graph.roles import Role, clamp_bounds, data_inputs, keeps_axes, role_of
+from qtool.graph.roles import clamp_bounds, data_inputs, role_of
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def after_clamp(value: ir.Value) -> ir.Value:
 def chain_nodes(model: ir.Model, layers: list[Layer]) -> list[ir.Node]:
     """The nodes, in order, that int8 could reach from one of these layers on its way to another."""
     available = {layer.input for layer in layers}
-    available.update(layer.output for layer in layers if layer.is_conv)
+    available.update(layer.output for layer in layers if not layer.reads_rows)
     reachable = []
     for node in model.graph.all_nodes():
         if role_of(node) is not None and available.issuperset(data_inputs(node)):
@@ -48,17 +49,17 @@ def chain_nodes(model: ir.Model, layers: list[Layer]) -> list[ir.Node]:
 def find_sites(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, Site]:
     sites: dict[ir.Value, Site] = {}
     for layer in layers:
-        is_even = layer.is_conv or producer(layer.input, "LayerNormalization") is not None
-        site = Site(layer.channel_axis, has_rows=not layer.is_conv, uneven_tokens=not is_even)
+        is_even = not layer.reads_rows or producer(layer.input, "LayerNormalization") is not None
+        site = Site(layer.channel_axis, has_rows=layer.reads_rows, uneven_tokens=not is_even)
         sites.setdefault(layer.input, site)
     axes = {value: site.axis for value, site in sites.items()}
     for layer in layers:
-        if layer.is_conv:
+        if not layer.reads_rows:
             axes[layer.output] = layer.channel_axis
             result = after_clamp(layer.output)
             sites.setdefault(result, Site(layer.channel_axis, skip=skip_term(result)))
     for node in chain_nodes(model, layers):
-        axis = axes.get(data_inputs(node)[0]) if keeps_axes(node) else None
+        axis = None if operator_of(node).rearranges else axes.get(data_inputs(node)[0])
         for value in node.outputs:
             axes.setdefault(value, axis)
         if role_of(node) is not Role.MOVE:

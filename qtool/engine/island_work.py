@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from qtool.engine.coverage import LayerWork
 from qtool.engine.graph import Node
-from qtool.graph.macs import SECOND_FACTOR, node_macs
+from qtool.graph.operators import COUNTED_OPS, OPERATORS
 from qtool.runtime import OrtSession
 
 
@@ -27,8 +27,8 @@ class Counted(NamedTuple):
 def counted_nodes(nodes: Sequence[Node]) -> list[Counted]:
     counted = []
     for node in nodes:
-        second = SECOND_FACTOR.get(node.op, 1 if node.op_type in _CONTRIB else None)
-        if second is not None:
+        if node.op in COUNTED_OPS or node.op_type in _CONTRIB:
+            second = OPERATORS[node.op].second_factor if node.op in OPERATORS else 1
             sizes: dict[str, int] = {
                 key: node.attrs[key] for key in ("transA", "hidden_size") if key in node.attrs
             }
@@ -102,4 +102,6 @@ _CONTRIB: dict[str, Callable[[list[int], list[int], list[int]], int]] = {
 def _macs(node: Counted, first: list[int], second: list[int], result: list[int]) -> int:
     if node.op_type in _CONTRIB:
         return _CONTRIB[node.op_type](first, second, result)
-    return node_macs(ir.node(node.op_type, [], node.sizes), first, second, result)
+    macs = OPERATORS[node.op_type].macs
+    assert macs is not None
+    return macs(ir.node(node.op_type, [], node.sizes), first, second, result)

@@ -103,11 +103,11 @@ def _open_bodies(graph: Graph, node: Node, context: SessionContext) -> None:
     """Take over a control-flow node whose bodies hold int8 layers, or work to be counted."""
     if node.origin is None or (node.op == "Scan" and graph.opset < 9):
         return
-    from qtool.graph.macs import SECOND_FACTOR
+    from qtool.graph.operators import COUNTED_OPS
 
     sources = bodies_of(node.origin)
     inner = {n.op_type for body in sources.values() for n in all_nodes(body)}
-    if inner.isdisjoint(SECOND_FACTOR) and not any(map(is_quantized_op, inner)):
+    if inner.isdisjoint(COUNTED_OPS) and not any(map(is_quantized_op, inner)):
         return
     bodies, attrs = {}, dict(node.attrs)
     for name, source in sources.items():

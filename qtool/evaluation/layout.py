@@ -8,29 +8,15 @@ import onnx_ir as ir
 
 from qtool.evaluation.samples import Sample
 from qtool.graph.load import spec_of
+from qtool.graph.operators import INTERVAL_KEEPING_OPS, Channels, op_types, operator_of
 from qtool.graph.query import attribute, is_constant, is_op
 from qtool.signature import Array
 
-_CHANNELS_LAST = ("MatMul", "LayerNormalization", "RMSNormalization", "GRU", "LSTM", "RNN")
-_CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization")
-_KEEP_LAYOUT = (
-    *("Add", "Sub", "Mul", "Div", "Cast", "Identity", "Clip", "Dropout", "Where", "Slice"),
-    *("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Gelu", "Softmax", "LogSoftmax", "Resize"),
-)
-_KEEP_PROBABILITIES = (
-    *("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Clip"),
-    *("Slice", "Split", "Gather", "GatherElements", "GatherND", "Resize", "MaxPool"),
-    *("ReduceMax", "ReduceMean", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"),
-)
 _SELECTIONS = ("NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress")
 # After these, each position means the same in both models again.
 _END_LISTS = (
-    *_CHANNELS_LAST,
-    *_CHANNELS_FIRST,
-    "Gemm",
-    "ScatterND",
-    "ScatterElements",
-    "ReduceSum",
+    *op_types(lambda row: row.channels in (Channels.FIRST, Channels.LAST)),
+    *("ScatterND", "ScatterElements", "ReduceSum"),
 )
 
 
@@ -110,12 +96,12 @@ def layout_of(value: ir.Value, sample: Sample) -> Layout:
     return Layout(name, axis, channels, tokens, _is_probability(value), _is_list(value))
 
 
-def made_by(value: ir.Value | None, *op_types: str) -> bool:
+def made_by(value: ir.Value | None, *makers: str) -> bool:
     """Whether one of these operators computes the value, which may be reshaped after it."""
     node = None if value is None else value.producer()
-    if node and is_op(node, "Identity", "Cast", "Reshape", "Squeeze", "Flatten", "Transpose"):
-        return made_by(node.inputs[0], *op_types)
-    return is_op(node, *op_types)
+    if node and operator_of(node).rearranges:
+        return made_by(node.inputs[0], *makers)
+    return is_op(node, *makers)
 
 
 def _is_probability(value: ir.Value | None, depth: int = 16) -> bool:
@@ -124,7 +110,7 @@ def _is_probability(value: ir.Value | None, depth: int = 16) -> bool:
         return False
     if is_op(node, "Sigmoid", "HardSigmoid", "Softmax"):
         return True
-    if is_op(node, *_KEEP_PROBABILITIES):
+    if is_op(node, *INTERVAL_KEEPING_OPS, "Clip"):
         return _is_probability(node.inputs[0], depth - 1)
     # 1 - p, the product of two, and one that is held off 0 by a constant.
     if is_op(node, "Concat", "Mul", "Min", "Max", "Mean") or (
@@ -166,11 +152,10 @@ def _traced_axis(value: ir.Value, rank: int, depth: int = 12) -> int | None:
         return None
     if is_op(node, "MatMul") and is_constant(node.inputs[0]):
         return rank - 2
-    if is_op(node, *_CHANNELS_LAST):
-        return rank - 1
-    if is_op(node, *_CHANNELS_FIRST):
-        return 1
-    if not is_op(node, "Transpose", *_KEEP_LAYOUT):
+    channels = operator_of(node).channels
+    if channels in (Channels.FIRST, Channels.LAST):
+        return 1 if channels is Channels.FIRST else rank - 1
+    if channels is None and not is_op(node, "Transpose"):
         return None
     traced = (_traced_axis(source, rank, depth - 1) for source in node.inputs if source)
     axis = next((found for found in traced if found is not None), None)

@@ -4,12 +4,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from qtool.quantization.formats import Treatment as Treatment
+
 SCHEMA_VERSION = 1
 MAX_SQNR_DB = 200.0
 
 Number = float  # for classes with a field named `float`, which hides the type from annotations
 Interval = tuple[float, float]
-Treatment = Literal["static", "dynamic", "weight_only", "float"]
 MeasuredOn = Literal["held_out", "calibration", "unmeasured"]
 
 

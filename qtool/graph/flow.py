@@ -8,8 +8,6 @@ import onnx_ir as ir
 from qtool.graph.edit import bodies_of
 from qtool.graph.query import attribute, is_op
 
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-
 
 class Flow:
     """Which values each value is computed from, and the reverse. Conditions are left out."""

@@ -7,7 +7,8 @@ So a comparison, an ArgMax, a TopK or a detector's suppression ends the search.
 
 import onnx_ir as ir
 
-from qtool.graph.flow import PRODUCTS, Flow, reached
+from qtool.graph.flow import Flow, reached
+from qtool.graph.operators import LAYER_OPS
 from qtool.graph.query import input_at, is_op, producer
 
 _SIZE_INPUTS = {
@@ -44,7 +45,7 @@ def length_deciders(model: ir.Model) -> set[ir.Node]:
         return [] if is_fixed else flow.sources[value]
 
     def unweighted_results(value: ir.Value) -> list[ir.Value]:
-        return [v for v in flow.results[value] if not producer(v, *PRODUCTS, *_SHAPE_READERS)]
+        return [v for v in flow.results[value] if not producer(v, *LAYER_OPS, *_SHAPE_READERS)]
 
     def value_sources(value: ir.Value) -> list[ir.Value]:
         is_end = value in candidates or producer(value, *_SHAPE_READERS, *_CHOICES)

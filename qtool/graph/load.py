@@ -15,23 +15,17 @@ from qtool.errors import QtoolError, brief, raise_if_out_of_memory
 from qtool.files import StrPath, sha256_of
 from qtool.graph.edit import Editor
 from qtool.graph.external import by_value, mapped
+from qtool.graph.operators import INTEGER_OPS
 from qtool.graph.repair import repair_proto
 from qtool.graph.validate import Unreadable, check_loops, check_proto, check_wiring
 from qtool.signature import TensorSpec
 
 _PROTOBUF_BYTES = 1 << 31
 _QUANTIZED_OPS = {
-    "ConvInteger",
+    *INTEGER_OPS,
     "DequantizeLinear",
     "DynamicQuantizeLinear",
-    "DynamicQuantizeMatMul",
-    "MatMulInteger",
-    "MatMulIntegerToFloat",
     "MatMulNBits",
-    "QAttention",
-    "QGemm",
-    "QLinearConv",
-    "QLinearMatMul",
     "QuantizeLinear",
 }
 

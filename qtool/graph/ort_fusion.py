@@ -14,19 +14,6 @@ from qtool.graph.query import attribute, constant, input_at, is_constant, is_op,
 from qtool.graph.save import open_in_ort
 from qtool.resources import Resources
 
-INTEGER_KERNELS = frozenset(
-    {
-        "ConvInteger",
-        "DynamicQuantizeLSTM",
-        "DynamicQuantizeMatMul",
-        "MatMulInteger",
-        "MatMulIntegerToFloat",
-        "QAttention",
-        "QGemm",
-        "QLinearConv",
-        "QLinearMatMul",
-    }
-)
 _BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from qtool.graph.flow import PRODUCTS, Flow, reached
+from qtool.graph.flow import Flow, reached
+from qtool.graph.operators import INTERVAL_KEEPING_OPS, LAYER_OPS
 from qtool.graph.query import attribute, constant, is_constant, is_op, operand, producer
 from qtool.graph.roles import clamp_bounds
 from qtool.signature import Array
@@ -19,13 +20,6 @@ Interval = tuple[float, float]
 
 _LOGITS = (-7.0, 7.0)  # a Sigmoid comes within 0.001 of both ends
 _SCORES = (0.0, 1.0)
-# Their results lie within the interval of their first input.
-_PASSING = (
-    *("DepthToSpace", "Expand", "Flatten", "Identity", "Pad", "Reshape", "SpaceToDepth"),
-    *("Squeeze", "Tile", "Transpose", "Unsqueeze", "Cast", "Resize", "GridSample", "RoiAlign"),
-    *("Compress", "Gather", "GatherElements", "GatherND", "Slice", "Split", "TopK"),
-    *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean"),
-)
 _MERGING = ("Concat", "If", "Max", "Mean", "Min", "Where")
 
 
@@ -37,7 +31,7 @@ def score_ranges(model: ir.Model) -> dict[ir.Value, Interval]:
         return {}
     flow = Flow(model)
     heads = reached(
-        model.graph.outputs, lambda v: [] if producer(v, *PRODUCTS, "Shape") else flow.sources[v]
+        model.graph.outputs, lambda v: [] if producer(v, *LAYER_OPS, "Shape") else flow.sources[v]
     )
     curves = [node for node in curves if _is_score(node, flow, heads)]
     ranges: dict[ir.Value, Interval] = {}
@@ -63,8 +57,15 @@ def _is_score(curve: ir.Node, flow: Flow, heads: set[ir.Value]) -> bool:
         return result.is_graph_output()
     if result in heads or is_op(curve, "Softmax", "LogSoftmax"):
         return result in heads
-    moved = reached([result], lambda v: [r for r in flow.results[v] if producer(r, *_PASSING)])
-    users = (n for value in moved for n in value.consumers() if not is_op(n, *_PASSING, "Shape"))
+    moved = reached(
+        [result], lambda v: [r for r in flow.results[v] if producer(r, *INTERVAL_KEEPING_OPS)]
+    )
+    users = (
+        n
+        for value in moved
+        for n in value.consumers()
+        if not is_op(n, *INTERVAL_KEEPING_OPS, "Shape")
+    )
     return not all(is_op(n, "Mul") and not any(map(is_constant, n.inputs)) for n in users)
 
 
@@ -81,7 +82,7 @@ def _needed_before(
     node = value.producer()
     if node is None:
         return
-    if is_op(node, *_PASSING, "Relu", "Clip", "LeakyRelu", "PRelu"):
+    if is_op(node, *INTERVAL_KEEPING_OPS, "Relu", "Clip", "LeakyRelu", "PRelu"):
         yield operand(node, 0), interval
     elif is_op(node, *_MERGING):
         yield from ((source, interval) for source in flow.sources[value])
@@ -98,7 +99,9 @@ def _held_after(node: ir.Node, scores: dict[ir.Value, Interval]) -> Interval | N
     known = [scores[value] for value in node.inputs if value in scores]
     if not known:
         return None
-    if is_op(node, *_MERGING) or (is_op(node, *_PASSING, "Clip") and node.inputs[0] in scores):
+    if is_op(node, *_MERGING) or (
+        is_op(node, *INTERVAL_KEEPING_OPS, "Clip") and node.inputs[0] in scores
+    ):
         return _hull(known)
     if (affine := _affine(node)) is not None:
         return _hull([end * affine[1] + affine[2] for end in known[0]])

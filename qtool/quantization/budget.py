@@ -7,15 +7,16 @@ ever quieter choices, each the cheapest for its level. Trials find the lowest ru
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from qtool.quantization.plan import Treatment
+from qtool.quantization.formats import Treatment
 
 Moves = dict[str, Treatment]
 
+_INTEGER = ("static", "dynamic")
 _RUNG_DB = 0.25
 _RUNGS = 400
 _SINGLE_TRIALS = 4
 # What a move costs, for the layer's share of the multiply-accumulates and of the weights.
-_MAC_COST = {Treatment.DYNAMIC: 0.25, Treatment.WEIGHT_ONLY: 0.9, Treatment.FLOAT: 1.0}
+_MAC_COST = {"dynamic": 0.25, "weight_only": 0.9, "float": 1.0}
 _FLOAT_WEIGHT_COST = 0.25
 
 
@@ -47,7 +48,7 @@ class Search:
 
     def run(self) -> Moves | None:
         """None if no usefully quantized model holds."""
-        dynamic, floats = self._ladder(Treatment.DYNAMIC), self._ladder(Treatment.FLOAT)
+        dynamic, floats = self._ladder("dynamic"), self._ladder("float")
         best = self._lowest(dynamic) if dynamic and self._holds(dynamic[-1]) else None
         if best is not None:
             floats = [moves for moves in floats if self._cost(moves) < self._cost(best)]
@@ -99,11 +100,11 @@ class Search:
 
     def _softened(self, moves: Moves) -> Moves:
         """A layer whose activations are to blame can often keep its int8 weights."""
-        floats = (self._layers[name] for name, to in moves.items() if to is Treatment.FLOAT)
-        hopeful = [x for x in floats if x.treatment.is_integer and x.activation_share > 0.5]
+        floats = (self._layers[name] for name, to in moves.items() if to == "float")
+        hopeful = [x for x in floats if x.treatment in _INTEGER and x.activation_share > 0.5]
         names = [layer.name for layer in sorted(hopeful, key=lambda layer: -layer.weights)]
         for group in (names, *([name] for name in names[:_SINGLE_TRIALS])):
-            softer = moves | dict.fromkeys(group, Treatment.WEIGHT_ONLY)
+            softer: Moves = {x: "weight_only" if x in group else to for x, to in moves.items()}
             if softer != moves and self._holds(softer):
                 moves = softer
         return moves
@@ -111,7 +112,7 @@ class Search:
     def _cost(self, moves: Moves) -> float:
         return sum(
             _MAC_COST[to] * _int8_macs(self._layers[name]) / max(self._macs, 1)
-            + _FLOAT_WEIGHT_COST * (to is Treatment.FLOAT) * self._share_of_weights([name])
+            + _FLOAT_WEIGHT_COST * (to == "float") * self._share_of_weights([name])
             + 1e-9
             for name, to in moves.items()
         )
@@ -120,7 +121,7 @@ class Search:
         return sum(self._layers[name].weights for name in names) / max(self._weights, 1)
 
     def _is_useful(self, moves: Moves) -> bool:
-        leaving = [name for name, to in moves.items() if not to.is_integer]
+        leaving = [name for name, to in moves.items() if to not in _INTEGER]
         if self._macs:
             kept = 1 - sum(_int8_macs(self._layers[name]) for name in leaving) / self._macs
         else:
@@ -131,14 +132,14 @@ class Search:
 
 
 def _int8_macs(layer: Movable) -> int:
-    return layer.macs if layer.treatment.is_integer else 0
+    return layer.macs if layer.treatment in _INTEGER else 0
 
 
 def _gain(layer: Movable, to: Treatment) -> float:
     """The most noise that the move can take away."""
-    if to is Treatment.FLOAT:
+    if to == "float":
         return layer.noise
-    is_open = layer.treatment is Treatment.STATIC and layer.can_be_dynamic
+    is_open = layer.treatment == "static" and layer.can_be_dynamic
     return layer.noise * layer.activation_share if is_open else 0.0
 
 

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from qtool.calibration.sites import after_clamp, chain_nodes
 from qtool.graph.layers import Layer
+from qtool.graph.operators import Role
 from qtool.graph.query import is_op
-from qtool.graph.roles import Role, data_inputs, role_of
+from qtool.graph.roles import data_inputs, role_of
 from qtool.quantization.algorithms.noise import decibels
 from qtool.quantization.context import Context
 from qtool.quantization.plan import Plan
@@ -75,7 +76,8 @@ def _is_harmless(
     parts = [context.held(v, plan) for v in data_inputs(node)] if is_op(node, "Concat") else []
     if not parts and any(reader in direct for reader in value.consumers()):
         return True  # it is quantized for that layer in any case
-    chosen = choose_range(result, context.options)
-    noise = rounding_noise(covering(chosen, needed.get(value), result))
+    codes = context.target.activations
+    chosen = choose_range(result, codes, context.options)
+    noise = rounding_noise(covering(chosen, needed.get(value), result), codes)
     powers = [float(d.power.mean()) for d in (result, *parts) if d is not None]
     return all(power == 0 or decibels(power / noise) >= _HARMLESS_DB for power in powers)

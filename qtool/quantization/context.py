@@ -1,6 +1,7 @@
 """Everything that planning reads."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,11 +9,12 @@ import onnx_ir as ir
 
 from qtool.calibration.record import Calibration
 from qtool.calibration.tokens import peaks_name, typical_name
-from qtool.graph.layers import Layer, find_layers
+from qtool.graph.layers import Layer, Weight, find_layers, find_other_weights
 from qtool.quantization.distribution import Distribution
+from qtool.quantization.formats import FLOAT, Format, Granularity, LayerFormats
 from qtool.quantization.options import QuantizeOptions
 from qtool.quantization.plan import ChannelMap, Plan
-from qtool.quantization.targets import TARGETS, Target
+from qtool.quantization.targets import BY_CALL, BY_ROW, TARGETS, Target
 from qtool.signature import Array
 
 
@@ -33,6 +35,31 @@ class Context:
     @cached_property
     def layers(self) -> list[Layer]:
         return find_layers(self.model)
+
+    @cached_property
+    def other_weights(self) -> list[Weight]:
+        return find_other_weights(self.model)
+
+    @cached_property
+    def readers_of(self) -> Counter[ir.Value]:
+        """How many layers multiply by each weight."""
+        return Counter(layer.value for layer in self.layers)
+
+    @property
+    def dynamic(self) -> Format:
+        """A range may span the call only where the user asks for that."""
+        return BY_CALL if self.options.activations == "dynamic" else BY_ROW
+
+    def allows(self, layer: Layer, input_format: Format) -> bool:
+        return input_format in self.target.inputs.get(layer.node.op_type, ())
+
+    def formats(self, layer: Layer, input_format: Format = FLOAT) -> LayerFormats:
+        """With quantized weights, as the target and the options have them beside this input."""
+        target = self.target
+        weights = target.float_layer_weights if input_format.is_float else target.integer_weights
+        if not (self.options.per_channel and layer.has_output_channels):
+            weights = replace(weights, granularity=Granularity.TENSOR)
+        return LayerFormats(weights, input_format)
 
     @cached_property
     def layer_at(self) -> dict[ir.Node, Layer]:

@@ -61,7 +61,7 @@ def covariances(
 
 def _key(layer: Layer) -> object:
     """Layers that read one tensor row by row, as attention's projections do, share a matrix."""
-    return layer if layer.is_conv else layer.input
+    return layer.input if layer.reads_rows else layer
 
 
 def _chunks(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
@@ -90,7 +90,7 @@ class _Gatherer:
         self._origin = self._sums = self._products = np.zeros(0)
 
     def add(self, x: Array) -> None:
-        rows = self._patches(x) if self.layer.is_conv else limit_loud_tokens(x)
+        rows = limit_loud_tokens(x) if self.layer.reads_rows else self._patches(x)
         if len(rows) > self._rows_per_call:
             rows = rows[self._some_of(len(rows))]
         self._waiting.append(rows.reshape(len(rows), self.layer.filter_shape[0], -1).copy())
@@ -130,7 +130,7 @@ class _Gatherer:
 
     def _patches(self, x: Array) -> Array:
         """Some of the windows that the Conv sees, with the axes (window, input, *kernel)."""
-        node, kernel = self.layer.node, self.layer.weight.shape.numpy()[2:]
+        node, kernel = self.layer.node, self.layer.tensor.shape.numpy()[2:]
         strides, dilations = (
             attribute(node, n, [1] * len(kernel)) for n in ("strides", "dilations")
         )

@@ -1,6 +1,7 @@
 """Quantized model inputs and outputs, for callers that hold 8-bit data themselves."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -24,10 +25,11 @@ def _quantizers(
         return {}
     if context.calibration is None:
         raise QtoolError(f"--{side}-type needs calibrated ranges. Add --data or --calibration.")
-    if context.target.symmetric and dtype != context.target.activation_type:
+    inner = context.target.activations
+    if inner.symmetric and dtype != inner.dtype:
         raise QtoolError(
-            f"The {context.target.name} target takes no {dtype} tensors. "
-            f"Use --{side}-type {context.target.activation_type}."
+            f"The {context.options.target} target takes no {dtype} tensors. "
+            f"Use --{side}-type {inner.dtype}."
         )
     floats = [value for value in values if value.dtype == ir.DataType.FLOAT]
     if not floats and not any(value.dtype and value.dtype.numpy() == dtype for value in values):
@@ -46,5 +48,5 @@ def _quantizers(
             quantizers[name] = plan.tensors[name].quantizer.retyped(dtype)
         else:
             chosen = covering(full_range(distribution), scores.get(value), distribution)
-            quantizers[name] = quantizer_for(*chosen, dtype, symmetric=context.target.symmetric)
+            quantizers[name] = quantizer_for(*chosen, replace(inner, dtype=dtype))
     return quantizers

@@ -12,14 +12,15 @@ import onnx_ir as ir
 
 from qtool.calibration.sites import after_clamp
 from qtool.graph.layers import Layer
+from qtool.graph.operators import Role
 from qtool.graph.query import is_op, other_input, sole_consumer
-from qtool.graph.roles import UNBOUNDED, Role, data_inputs, role_of, visible_bounds
+from qtool.graph.roles import UNBOUNDED, data_inputs, role_of, visible_bounds
 from qtool.graph.scores import score_ranges
 from qtool.quantization.algorithms.noise import decibels
 from qtool.quantization.chains import int8_chain
 from qtool.quantization.context import Context
 from qtool.quantization.distribution import Distribution
-from qtool.quantization.plan import ChannelMap, Plan, Quantizer, TensorPlan, Treatment
+from qtool.quantization.plan import ChannelMap, Plan, Quantizer, TensorPlan
 from qtool.quantization.ranges import (
     Range,
     choose_range,
@@ -37,15 +38,12 @@ _SCORE_DB = 25.0
 class Placement:
     def __init__(self, context: Context, plan: Plan, excluded: Collection[ir.Node]) -> None:
         self._context, self._plan, self._excluded = context, plan, excluded
-        self._static = [
-            layer
-            for layer in context.layers
-            if plan.layers[layer.name].treatment is Treatment.STATIC
-        ]
+        self._static = [layer for layer in context.layers if plan[layer].formats.is_static]
+        self._codes = context.target.activations
         self._direct = {
             layer.node: layer
             for layer in self._static
-            if not plan.layers[layer.name].maps_own_input and layer.name not in plan.byte_inputs
+            if not plan[layer].maps_own_input and layer.name not in plan.byte_inputs
         }
         self._chain: list[ir.Node] = []
         self._needed = score_ranges(context.model)
@@ -55,7 +53,7 @@ class Placement:
         for layer in list(self._static):
             if layer.name not in self._plan.byte_inputs and self._drowns_input(layer):
                 self._keep_weights_only(layer, "8 bits are too few for the scores that it reads")
-        results = {after_clamp(x.output): x for x in self._static if x.op_type == "Conv"}
+        results = {after_clamp(x.output): x for x in self._static if x.operator.requantizes}
         if target.quantizes_results:
             results = {value: x for value, x in results.items() if self._can_requantize(value, x)}
             self._chain = int8_chain(
@@ -74,7 +72,7 @@ class Placement:
             self._extend(node)
         for layer in self._static:
             if layer.name not in self._plan.byte_inputs:
-                self._plan.layers[layer.name].input = self._input_quantizer(layer)
+                self._plan[layer].input = self._input_quantizer(layer)
         if not target.quantizes_results:
             self._share_skips(results)
 
@@ -92,7 +90,7 @@ class Placement:
     def _drowns_input(self, layer: Layer) -> bool:
         distribution = self._context.distribution(layer.input)
         assert distribution is not None
-        held = distribution.held_by(self._plan.layers[layer.name].input_map)
+        held = distribution.held_by(self._plan[layer].input_map)
         return self._drowns(layer.input, held)
 
     def _drowns(self, value: ir.Value, held: Distribution, weakest: float = np.inf) -> bool:
@@ -100,11 +98,14 @@ class Placement:
         if (needed := self._needed.get(value)) is None:
             return False
         signal = min(float(held.variance.mean()), weakest)
-        return decibels(signal / rounding_noise(covering((0, 0), needed, held))) < _SCORE_DB
+        return (
+            decibels(signal / rounding_noise(covering((0, 0), needed, held), self._codes))
+            < _SCORE_DB
+        )
 
     def _keep_weights_only(self, layer: Layer, reason: str) -> None:
-        layer_plan = self._plan.layers[layer.name]
-        layer_plan.treatment, layer_plan.reason = Treatment.WEIGHT_ONLY, reason
+        layer_plan = self._plan[layer]
+        layer_plan.formats, layer_plan.reason = self._context.formats(layer), reason
         self._static.remove(layer)
         self._direct.pop(layer.node, None)
 
@@ -133,11 +134,14 @@ class Placement:
         if not extent.any():
             return
         weakest = float(distribution.power[extent > 0].min())
-        if decibels(weakest / rounding_noise(full_range(distribution))) < _EVEN_CHANNELS_DB:
+        if (
+            decibels(weakest / rounding_noise(full_range(distribution), self._codes))
+            < _EVEN_CHANNELS_DB
+        ):
             extent = np.maximum(extent, np.abs(self._needed.get(value, 0)).max())
             scale = np.where(extent > 0, extent / extent.max(), 1)
             channel_map = ChannelMap.near(np.maximum(scale, 2.0**-20))
-            self._plan.maps[name] = self._plan.layers[layer.name].output_map = channel_map
+            self._plan.maps[name] = self._plan[layer].output_map = channel_map
             self._plan.restored.add(name)
 
     def _input_quantizer(self, layer: Layer) -> Quantizer:
@@ -146,8 +150,8 @@ class Placement:
         distribution = self._context.distribution(layer.input)
         assert distribution is not None
         readers = [x for x in self._static if x.input is layer.input and x.node not in self._direct]
-        shared = self._plan.layers[readers[0].name].input
-        held = distribution.held_by(self._plan.layers[layer.name].input_map)
+        shared = self._plan[readers[0]].input
+        held = distribution.held_by(self._plan[layer].input_map)
         return shared or self._quantizer(self._range(held, readers), layer.input, held)
 
     def _quantize(self, value: ir.Value, *, is_result: bool = False) -> Quantizer:
@@ -169,10 +173,10 @@ class Placement:
     def _range(self, held: Distribution, readers: list[Layer], bounds: Range = UNBOUNDED) -> Range:
         return choose_range(
             held,
+            self._codes,
             self._context.options,
             importance=self._importance(held, readers),
             bounds=bounds,
-            symmetric=self._context.target.symmetric,
         )
 
     def _importance(self, held: Distribution, readers: list[Layer]) -> Array | None:
@@ -186,9 +190,7 @@ class Placement:
         return weights if weights.any() else None
 
     def _quantizer(self, chosen: Range, value: ir.Value, held: Distribution) -> Quantizer:
-        target = self._context.target
-        chosen = covering(chosen, self._needed.get(value), held)
-        return quantizer_for(*chosen, target.activation_type, symmetric=target.symmetric)
+        return quantizer_for(*covering(chosen, self._needed.get(value), held), self._codes)
 
     def _readers(self, value: ir.Value) -> list[Layer]:
         return [self._direct[node] for node in value.consumers() if node in self._direct]

@@ -1,26 +1,14 @@
 """The plan: every decision about one model, as plain data under the normalised graph's names."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 import numpy as np
 
+from qtool.graph.layers import Slot, Weight
+from qtool.quantization.formats import LayerFormats, Treatment
 from qtool.signature import Array
 
 MAP_STEPS_PER_OCTAVE = 32
-
-
-class Treatment(StrEnum):
-    """From the fastest to the safest."""
-
-    STATIC = "static"
-    DYNAMIC = "dynamic"
-    WEIGHT_ONLY = "weight_only"
-    FLOAT = "float"
-
-    @property
-    def is_integer(self) -> bool:
-        return self in (Treatment.STATIC, Treatment.DYNAMIC)
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,7 @@ class Quantizer:
 
 @dataclass(frozen=True, eq=False)
 class ChannelMap:
-    """How the output model holds a tensor: `original = held * scale + shift`, per channel."""
+    """How the output model holds a tensor: `original = rescaled * scale + shift`, per channel."""
 
     scale: Array
     shift: Array
@@ -85,23 +73,36 @@ class Weights:
 
 
 @dataclass
-class LayerPlan:
-    name: str
+class WeightPlan:
+    """For one weight of a node and, in a layer, for the input that it multiplies."""
+
     op_type: str
-    treatment: Treatment
+    formats: LayerFormats
     reason: str
     weight_count: int
     macs: int = 0
     """For one sample; 0 when that is not known."""
     input_map: ChannelMap | None = None
+    """For an embedding table, this scales its columns."""
     output_map: ChannelMap | None = None
     maps_own_input: bool = False
     """Nothing before the layer could absorb `input_map`, so operators in front of it apply it."""
-    row_zero_point: int | None = None
-    """Of a dynamic layer that finds a range for each row. Without it, one range spans the call."""
     input: Quantizer | None = None
+    """With a range for each row, this rounds the rows once they are divided by their steps."""
     weights: Weights | None = None
     bias: Array | None = None
+
+
+@dataclass(frozen=True)
+class NodeSummary:
+    """A node's weights together, as reports and plan files list them."""
+
+    name: str
+    op_type: str
+    treatment: Treatment
+    reason: str
+    weight_count: int
+    macs: int
 
 
 @dataclass(frozen=True)
@@ -109,14 +110,6 @@ class TensorPlan:
     quantizer: Quantizer
     is_result: bool = False
     """An int8 operator makes it, so it exists only in quantized form, for float readers too."""
-
-
-@dataclass(frozen=True)
-class TablePlan:
-    """An embedding table with a scale for each row. A tied one shares a layer's weights."""
-
-    weights: Weights
-    column_map: ChannelMap | None = None
 
 
 @dataclass(frozen=True)
@@ -132,10 +125,8 @@ class ByteInput:
 
 @dataclass
 class Plan:
-    layers: dict[str, LayerPlan] = field(default_factory=dict)
-    """By node name: layers, embedding lookups, and weighted operators that cannot be quantized."""
-    tables: dict[str, TablePlan] = field(default_factory=dict)
-    """By the name of the Gather node."""
+    weights: dict[Slot, WeightPlan] = field(default_factory=dict)
+    """In the order of the nodes. Weighted operators that cannot be quantized are listed too."""
     tensors: dict[str, TensorPlan] = field(default_factory=dict)
     int8_nodes: set[str] = field(default_factory=set)
     """The nodes between layers that read quantized tensors."""
@@ -151,8 +142,22 @@ class Plan:
     outputs: dict[str, Quantizer] = field(default_factory=dict)
     """With `inputs`: the quantized interface, if one was asked for."""
 
+    def __getitem__(self, weight: Weight) -> WeightPlan:
+        return self.weights[weight.slot]
+
+    def nodes(self) -> list[NodeSummary]:
+        by_node: dict[str, list[WeightPlan]] = {}
+        for slot, planned in self.weights.items():
+            by_node.setdefault(slot.node, []).append(planned)
+        summaries = []
+        for name, plans in by_node.items():
+            main = max(plans, key=lambda planned: planned.weight_count)
+            count, macs = sum(p.weight_count for p in plans), sum(p.macs for p in plans)
+            treatment = main.formats.treatment
+            summaries.append(NodeSummary(name, main.op_type, treatment, main.reason, count, macs))
+        return summaries
+
     def drop_weights(self) -> None:
         """Once they are written out. The decisions stay."""
-        self.tables.clear()
-        for layer in self.layers.values():
-            layer.weights = None
+        for planned in self.weights.values():
+            planned.weights = None

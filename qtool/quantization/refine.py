@@ -1,11 +1,11 @@
 """`--effort high`: better plans from the samples themselves, and a measured choice among them."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,10 @@ from qtool.quantization.algorithms.noise import decibels
 from qtool.quantization.context import Context
 from qtool.quantization.covariance import Covariance, covariances
 from qtool.quantization.emit import emit
-from qtool.quantization.plan import Plan, Treatment
+from qtool.quantization.plan import Plan
 from qtool.quantization.planner import make_plan, scales_for
-from qtool.quantization.selection import Overrides, can_be_dynamic
+from qtool.quantization.selection import Overrides
+from qtool.quantization.targets import BY_ROW
 from qtool.resources import Resources
 from qtool.runtime import OrtSession
 from qtool.signature import Array
@@ -34,6 +35,13 @@ _ALL_DYNAMIC_COST_DB = 0.3
 _log = logging.getLogger("qtool")
 
 
+class _Candidate(NamedTuple):
+    label: str
+    plan: Plan
+    cost_db: float = 0.0
+    """What it must gain to be worth its time when it runs."""
+
+
 def refine(
     context: Context,
     dataset: Dataset,
@@ -44,50 +52,50 @@ def refine(
 ) -> Plan:
     """The default plan competes too, so the result is never worse on these samples."""
     overrides = overrides or {}
-    plans = {"compensated rounding": make_plan(context, overrides, weight_share=_WEIGHT_NOISE_LEFT)}
-    if wider := _all_dynamic(context, plans["compensated rounding"], overrides):
-        plans["compensated rounding and dynamic ranges"] = make_plan(
-            context, wider, weight_share=_WEIGHT_NOISE_LEFT
-        )
-    uses = Counter(layer.node.inputs[1] for layer in context.layers)
-    layers = [x for x in context.layers if uses[x.node.inputs[1]] == 1 and _can_compensate(x)]
-    layers = [x for x in layers if any(plan.layers[x.name].weights for plan in plans.values())]
-    for layer, covariance in covariances(context, layers, dataset, threads, op_libraries):
-        for plan in plans.values():
+    rounded = make_plan(context, overrides, weight_share=_WEIGHT_NOISE_LEFT)
+    candidates = [_Candidate("compensated rounding", rounded)]
+    if wider := _all_dynamic(context, rounded, overrides):
+        plan = make_plan(context, wider, weight_share=_WEIGHT_NOISE_LEFT)
+        label = "compensated rounding and dynamic ranges"
+        candidates.append(_Candidate(label, plan, _ALL_DYNAMIC_COST_DB))
+    plans = [candidate.plan for candidate in candidates]
+    layers = [x for x in context.layers if context.readers_of[x.value] == 1 and _can_compensate(x)]
+    layers = [x for x in layers if any(plan[x].weights for plan in plans)]
+    for layer, covariance in covariances(context, layers, dataset, resources):
+        for plan in plans:
             _compensate(context, plan, layer, covariance)
-    plans = {"default rounding": make_plan(context, overrides), **plans}
-    judge, scores = _Judge(context, dataset, threads, op_libraries), {}
-    for name, plan in plans.items():
-        scores[name] = judge.sqnr_db(plan)
-        _log.info("With %s: %.1f dB on the samples.", name, scores[name])
-    best = max(plans, key=lambda name: scores[name] - _ALL_DYNAMIC_COST_DB * ("dynamic" in name))
-    return plans[best]
+    candidates.insert(0, _Candidate("default rounding", make_plan(context, overrides)))
+    judge = _Judge(context, dataset, resources)
+
+    def merit(candidate: _Candidate) -> float:
+        db = judge.sqnr_db(candidate.plan)
+        _log.info("With %s: %.1f dB on the samples.", candidate.label, db)
+        return db - candidate.cost_db
+
+    return max(candidates, key=merit).plan
 
 
 def _all_dynamic(context: Context, plan: Plan, overrides: Overrides) -> Overrides | None:
     """Tried only on a model that has dynamic layers already, so that a static one stays so."""
-    treatments = {layer.treatment for layer in plan.layers.values()}
-    if context.options.activations != "auto" or Treatment.DYNAMIC not in treatments:
+    has_dynamic = any(plan[layer].formats.is_by_row for layer in context.layers)
+    if context.options.activations != "auto" or not has_dynamic:
         return None
-    moved = {
-        layer.name: (Treatment.DYNAMIC, "dynamic ranges measured better")
-        for layer in context.layers
-        if can_be_dynamic(context, layer) and layer.name not in {*overrides, *plan.byte_inputs}
-    }
-    changes = any(plan.layers[name].treatment is Treatment.STATIC for name in moved)
-    return {**moved, **overrides} if changes else None
+    settled = {*overrides, *plan.byte_inputs}
+    layers = [x for x in context.layers if context.allows(x, BY_ROW) and x.name not in settled]
+    moved: Overrides = {x.name: ("dynamic", "dynamic ranges measured better") for x in layers}
+    return {**moved, **overrides} if any(plan[x].formats.is_static for x in layers) else None
 
 
 def _can_compensate(layer: Layer) -> bool:
     _, _, inputs, taps = layer.filter_shape
-    return layer.op_type != "ConvTranspose" and not layer.is_stacked and inputs * taps <= _MAX_DEPTH
+    return layer.takes_correction and inputs * taps <= _MAX_DEPTH
 
 
 def _compensate(context: Context, plan: Plan, layer: Layer, covariance: Covariance) -> None:
-    layer_plan = plan.layers[layer.name]
+    layer_plan = plan[layer]
     if layer_plan.weights is None:
         return
-    if any(table.weights is layer_plan.weights for table in plan.tables.values()):
+    if any(plan[other].weights is layer_plan.weights for other in context.other_weights):
         return  # a lookup of tied weights would meet their larger errors uncompensated
     filters, bias = rounding.mapped_parameters(layer, layer_plan)
     groups, _, _, taps = filters.shape
@@ -101,10 +109,9 @@ def _compensate(context: Context, plan: Plan, layer: Layer, covariance: Covarian
         mean = (mean - by_position(held.shift)) * factor
         matrix = matrix * factor[:, :, None] * factor[:, None, :]
     matrix = compensation.regularised(matrix, covariance.rows)
-    scale = scales_for(context, layer, layer_plan, filters, bias)
-    pair_safe = context.target.pair_safe and layer_plan.treatment.is_integer
+    scale = scales_for(layer, layer_plan, filters, bias)
     try:
-        weights = compensation.round_compensated(filters, scale, matrix, pair_safe=pair_safe)
+        weights = compensation.round_compensated(filters, scale, matrix, layer_plan.formats.weights)
     except np.linalg.LinAlgError:
         return  # the layer keeps its plain rounding
     layer_plan.weights = weights
@@ -133,7 +140,7 @@ class _Judge:
         """Of the worst output."""
         model = repeatable(emit(self._context, replace(plan, inputs={}, outputs={})))
         # Weights that are not pair-safe would saturate here, though not where they will run.
-        load = open_in_ort if self._context.target.pair_safe else open_unsaturated
+        load = open_in_ort if self._context.target.integer_weights.pair_safe else open_unsaturated
         session = load(model, resources=self._resources)
         signal: dict[str, float] = {}
         noise: dict[str, float] = {}

@@ -4,44 +4,64 @@ Runtimes take one zero point for a whole product, so it is fixed. A row's step i
 at which both of its ends fit on their side of that zero point.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
+from qtool.graph.operators import Role, operator_of
 from qtool.graph.query import is_op, operand, producer
-from qtool.graph.roles import Role, clamp_bounds, role_of
+from qtool.graph.roles import clamp_bounds, role_of
+from qtool.quantization.formats import Format
+from qtool.quantization.plan import Quantizer
 from qtool.signature import Array
 
 LEAST_STEP = 1e-20
 """What a row of zeros is divided by."""
 
-_TOP_CODE, _CENTRE = 255, 128
-_ONE_SIDED, _MOSTLY_ONE_SIDED = 2, 32
-# Each leaves both signs some room, since calibration may not have seen them both.
-_BELOW_CENTRE = (_ONE_SIDED, 4, 8, 12, 16, 24, _MOSTLY_ONE_SIDED, 48, 64, 80, 96, 112)
-ZERO_POINTS = np.array([_CENTRE, *_BELOW_CENTRE, *(_TOP_CODE - z for z in _BELOW_CENTRE)])
+# Shares of the codes that lie below zero. Each leaves both signs some room, since calibration
+# may not have seen them both.
+_ONE_SIDED, _MOSTLY_ONE_SIDED, _CENTRE = 1 / 128, 1 / 8, 1 / 2
+_BELOW_CENTRE = (_ONE_SIDED, *(n / 64 for n in (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28)))
 _MOST_GELU_NODES = 3  # between its Erf or Tanh and its result
 
 
-def steps_per_unit(zero_point: int | Array) -> tuple[Array, Array]:
+def row_quantizer(share_below_zero: float, codes: Format) -> Quantizer:
+    """For rows that are divided by their steps already."""
+    below = int(share_below_zero * (codes.steps + 1))
+    return Quantizer(1.0, codes.least_code + below, codes.dtype)
+
+
+def steps_per_unit(quantizer: Quantizer) -> Array:
     """What a row's minimum and maximum are multiplied by, to give the step that each needs."""
-    low, high = -1 / zero_point, 1 / (_TOP_CODE - zero_point)
-    return np.asarray(low, np.float32), np.asarray(high, np.float32)
+    return np.array([1 / end for end in quantizer.bounds], np.float32)
 
 
-def row_steps(x: Array, zero_point: int) -> Array:
-    low, high = steps_per_unit(zero_point)
+def row_steps(x: Array, quantizer: Quantizer) -> Array:
+    low, high = steps_per_unit(quantizer)
     needed = np.maximum(x * low, x * high)
     steps: Array = needed.max(-1, keepdims=True, initial=LEAST_STEP)
     return steps
 
 
-def zero_point_by_origin(value: ir.Value) -> int:
+def candidate_quantizers(codes: Format) -> list[Quantizer]:
+    lower = [row_quantizer(share, codes) for share in _BELOW_CENTRE]
+    top = 2 * codes.least_code + codes.steps
+    upper = [replace(quantizer, zero_point=top - quantizer.zero_point) for quantizer in lower]
+    return [row_quantizer(_CENTRE, codes), *lower, *upper]
+
+
+def quantizer_by_origin(value: ir.Value, codes: Format) -> Quantizer:
+    return row_quantizer(_share_below_zero(value), codes)
+
+
+def _share_below_zero(value: ir.Value) -> float:
     """Without statistics, the operator that makes a tensor tells how far below zero it goes."""
     node = value.producer()
     if node is None:
         return _CENTRE
-    if role_of(node) is Role.MOVE or is_op(node, "AveragePool", "GlobalAveragePool", "ReduceMean"):
-        return zero_point_by_origin(operand(node, 0))
+    if role_of(node) is Role.MOVE or operator_of(node).pools or is_op(node, "ReduceMean"):
+        return _share_below_zero(operand(node, 0))
     bounds = clamp_bounds(node) if is_op(node, "Relu", "Clip") else None
     if (bounds and bounds[0] >= 0) or is_op(node, "Sigmoid", "HardSigmoid", "Softmax"):
         return _ONE_SIDED

@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from qtool.errors import QtoolError, some_of, suggestion
 from qtool.files import write_atomically
 from qtool.quantization.context import Context
+from qtool.quantization.formats import Treatment
 from qtool.quantization.options import QuantizeOptions
-from qtool.quantization.plan import Plan, Treatment
+from qtool.quantization.plan import Plan
 from qtool.quantization.planner import make_plan
 from qtool.quantization.selection import Overrides, left_out
 
@@ -57,7 +58,7 @@ class SavedPlan:
     def check_layers(self, context: Context) -> None:
         """Quick, so that the wrong model is refused before it is calibrated."""
         bare = Context(context.model, None, QuantizeOptions())
-        found = {x.name: x.op_type for x in make_plan(bare, with_weights=False).layers.values()}
+        found = {x.name: x.op_type for x in make_plan(bare, with_weights=False).nodes()}
         new = [name for name in found if name not in self.layers]
         gone = [name for name in self.layers if name not in found]
         changed = [
@@ -81,9 +82,9 @@ class SavedPlan:
 
     def check_followed(self, context: Context, plan: Plan) -> None:
         excluded = {node.name for node in left_out(context)}
-        for layer in plan.layers.values():
+        for layer in plan.nodes():
             wanted = self.layers[layer.name].treatment
-            if layer.treatment is not wanted and layer.name not in excluded:
+            if layer.treatment != wanted and layer.name not in excluded:
                 fix = "Add --data or --calibration" if context.calibration is None else ""
                 raise QtoolError(
                     f"The plan {self.path} makes {layer.name!r} {wanted}, but here it can only be "
@@ -96,7 +97,7 @@ def write_plan(path: Path, options: QuantizeOptions, plan: Plan) -> None:
     head = {"format": FORMAT, "version": VERSION, "options": _changed(options)}
     layers = (
         {"name": x.name, "op_type": x.op_type, "treatment": x.treatment, "reason": x.reason}
-        for x in plan.layers.values()
+        for x in plan.nodes()
     )
     lines = (
         "{",

@@ -8,11 +8,13 @@ import onnx_ir as ir
 
 from qtool.calibration.sites import after_clamp
 from qtool.errors import QtoolError, suggestion
-from qtool.graph.layers import Layer
+from qtool.graph.layers import Layer, Slot
 from qtool.graph.lengths import length_deciders
+from qtool.graph.operators import LAYER_OPS
 from qtool.graph.query import is_constant, is_op
 from qtool.quantization.context import Context
-from qtool.quantization.plan import LayerPlan, Plan, Treatment
+from qtool.quantization.formats import LayerFormats, Treatment
+from qtool.quantization.plan import Plan, WeightPlan
 from qtool.signature import Array
 
 Overrides = Mapping[str, tuple[Treatment, str]]
@@ -26,7 +28,7 @@ def left_out(context: Context) -> dict[ir.Node, str]:
     """The nodes that stay float whatever a search or a saved plan asks, with the reason."""
     nodes, options = list(context.model.graph.all_nodes()), context.options
     # Nodes without weights follow the layers around them.
-    weighted = [n for n in nodes if n in context.layer_at or is_op(n, "Gather")]
+    weighted = [*context.layer_at, *(weight.node for weight in context.other_weights)]
     deciders = length_deciders(context.model)
     reasons = {
         node: "it decides an output's length, which a small error could change"
@@ -44,24 +46,14 @@ def left_out(context: Context) -> dict[ir.Node, str]:
 def select_layers(
     context: Context, plan: Plan, excluded: Mapping[ir.Node, str], overrides: Overrides
 ) -> None:
+    for layer in context.layers:
+        formats, reason = _first_formats(context, layer, excluded, overrides)
+        size, macs = layer.tensor.size, _macs(context, layer)
+        plan.weights[layer.slot] = WeightPlan(layer.node.op_type, formats, reason, size, macs)
+    known = {*context.layer_at, *(weight.node for weight in context.other_weights)}
     for node in context.model.graph.all_nodes():
-        layer = context.layer_at.get(node)
-        if layer is not None and layer.node is node:
-            treatment, reason = _treatment(context, layer, excluded, overrides)
-            plan.layers[layer.name] = LayerPlan(
-                layer.name,
-                node.op_type,
-                treatment,
-                reason,
-                layer.weight.size,
-                _macs(context, layer),
-            )
-        elif layer is None and (unsupported := _unsupported(node)):
-            plan.layers[unsupported.name] = unsupported
-
-
-def can_be_dynamic(context: Context, layer: Layer) -> bool:
-    return context.target.integer_operators and not layer.is_conv
+        if node not in known and (unsupported := _unsupported(node)):
+            plan.weights[Slot(str(node.name), 0)] = unsupported
 
 
 def _is_named(node: ir.Node, patterns: Iterable[str]) -> bool:
@@ -83,51 +75,42 @@ def _matches(pattern: str, nodes: list[ir.Node], flag: str) -> list[ir.Node]:
     return found
 
 
-def _treatment(
+def _first_formats(
     context: Context, layer: Layer, excluded: Mapping[ir.Node, str], overrides: Overrides
-) -> tuple[Treatment, str]:
+) -> tuple[LayerFormats, str]:
     if layer.node in excluded:
-        return Treatment.FLOAT, excluded[layer.node]
+        return LayerFormats(), excluded[layer.node]
     bias = layer.bias()
-    if not all(map(is_tame, [layer.weight.numpy(), *([] if bias is None else [bias])])):
-        return Treatment.FLOAT, "its weights hold an infinity or NaN, or exceed 1e15"
+    if not all(map(is_tame, [layer.tensor.numpy(), *([] if bias is None else [bias])])):
+        return LayerFormats(), "its weights hold an infinity or NaN, or exceed 1e15"
     wanted, reason = overrides.get(layer.name, (None, ""))
-    if wanted is not None and not wanted.is_integer:
-        return wanted, reason
-    if layer.op_type not in context.target.static_ops:
-        return Treatment.WEIGHT_ONLY, f"ONNX has no integer {layer.op_type}"
-    if context.calibration is None:
-        if can_be_dynamic(context, layer):
-            return Treatment.DYNAMIC, "no calibration data"
-        return Treatment.WEIGHT_ONLY, "no calibration data"
-    if str(layer.input.name) not in context.calibration.tensors:
-        if layer.node.graph is context.model.graph or _is_in_branch_or_loop(context, layer):
-            is_dynamic = can_be_dynamic(context, layer) and context.options.activations != "static"
-            treatment = Treatment.DYNAMIC if is_dynamic else Treatment.WEIGHT_ONLY
-            return treatment, "no calibration sample reached it"
-        return Treatment.WEIGHT_ONLY, "only If and Loop bodies can be calibrated"
+    weight_only, dynamic = context.formats(layer), context.formats(layer, context.dynamic)
+    if wanted in ("float", "weight_only"):
+        return LayerFormats() if wanted == "float" else weight_only, reason
+    if not context.allows(layer, context.target.activations):
+        return weight_only, f"ONNX has no integer {layer.node.op_type}"
+    can_be_dynamic = context.allows(layer, context.dynamic)
+    if context.calibration is None or str(layer.input.name) not in context.calibration.tensors:
+        is_dynamic = can_be_dynamic and context.options.activations != "static"
+        reason = "calibration did not see its input" if context.calibration else "no calibration data"
+        return dynamic if is_dynamic else weight_only, reason
     if context.distribution(layer.input) is None:
-        return Treatment.WEIGHT_ONLY, "its input held an infinity or NaN"
-    if can_be_dynamic(context, layer):
-        if wanted is Treatment.DYNAMIC:
-            return wanted, reason
-        if wanted is None and context.options.activations == "dynamic":
-            return Treatment.DYNAMIC, "--activations dynamic"
-    return Treatment.STATIC, reason or "calibrated ranges"
-
-
-def _is_in_branch_or_loop(context: Context, layer: Layer) -> bool:
-    owners = (node for node in context.model.graph.all_nodes() if is_op(node, "If", "Loop"))
-    return any(a.value is layer.node.graph for node in owners for a in node.attributes.values())
+        return weight_only, "its input held an infinity or NaN"
+    if can_be_dynamic and wanted == "dynamic":
+        return dynamic, reason
+    if can_be_dynamic and wanted is None and context.options.activations == "dynamic":
+        return dynamic, "--activations dynamic"
+    return context.formats(layer, context.target.activations), reason or "calibrated ranges"
 
 
 def _macs(context: Context, layer: Layer) -> int:
     """From the calibration where there is one, else from the declared shapes."""
-    counted = after_clamp(layer.output) if layer.op_type == "Conv" else layer.input
-    channels = layer.outputs if layer.op_type == "Conv" else layer.inputs
-    weights = layer.weight.size
-    if layer.is_stacked:
-        weights = layer.inputs * layer.weight.shape.numpy()[-1]
+    counted, channels = layer.input, layer.inputs
+    if not (layer.reads_rows or layer.operator.scatters):
+        counted, channels = after_clamp(layer.output), layer.outputs
+    weights = layer.tensor.size
+    if not layer.has_output_channels:  # each row meets one matrix of the stack
+        weights = layer.inputs * layer.tensor.shape.numpy()[layer.output_axis]
     if context.calibration is not None:
         statistics = context.calibration.tensors.get(str(counted.name))
         elements = statistics.elements if statistics else 0
@@ -138,7 +121,7 @@ def _macs(context: Context, layer: Layer) -> int:
     return weights * max(1, int(np.prod(sizes, dtype=float)) // channels)
 
 
-def _unsupported(node: ir.Node) -> LayerPlan | None:
+def _unsupported(node: ir.Node) -> WeightPlan | None:
     """A weighted operator that is no `Layer`."""
     tensors = [
         value.const_value for value in node.inputs if value and value.const_value is not None
@@ -153,7 +136,7 @@ def _unsupported(node: ir.Node) -> LayerPlan | None:
         reason = _BOTH_COMPUTED
     elif is_op(node, "Einsum") and count:
         reason = "ONNX has no integer Einsum; export it as a MatMul"
-    elif is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+    elif is_op(node, *LAYER_OPS):
         if not any(map(is_constant, node.inputs[:2])):
             reason = _BOTH_COMPUTED
         elif any(tensor.dtype != ir.DataType.FLOAT for tensor in tensors):
@@ -162,7 +145,7 @@ def _unsupported(node: ir.Node) -> LayerPlan | None:
             reason = "its weights or bias have a form that integer operators do not take"
     else:
         return None
-    return LayerPlan(str(node.name), node.op_type, Treatment.FLOAT, reason, count)
+    return WeightPlan(node.op_type, LayerFormats(), reason, count)
 
 
 def is_tame(weights: Array) -> bool:

@@ -48,10 +48,12 @@ class Form:
         )
         if parameters:
             scale, zero_point = parameters[:2]
-            first = dequantize(first, scale, zero_point, 0 if layer.is_conv or is_turned else -1)
+            first = dequantize(
+                first, scale, zero_point, 0 if is_turned or not layer.reads_rows else -1
+            )
         if is_turned != bool(attribute(layer.node, "transB", 0)):
             first = first.T
-        if first.shape != layer.weight.shape.numpy():
+        if first.shape != layer.tensor.shape.numpy():
             raise UnknownForm
         return first.astype(np.float32, copy=False)
 
@@ -143,7 +145,7 @@ def _take_bias(form: Form, layer: Layer) -> None:
         value = back.outputs[0]
     add = sole_consumer(value, "Add")
     addend = None if add is None else other_input(add, value)
-    if add is None or layer.is_stacked or not is_stored(addend):
+    if add is None or not layer.has_output_channels or not is_stored(addend):
         return
     bias = evaluate(addend)
     is_along_channels = bias.shape[layer.channel_axis :][:1] == (bias.size,)

@@ -14,10 +14,10 @@ from qtool.evaluation.layers.forms import LAYER_OPS, read_form, weights_of
 from qtool.evaluation.layers.simulation import Simulated, SimulatedLayer, SimulatedTable
 from qtool.evaluation.metadata import read_metadata
 from qtool.evaluation.results import Section, Treatment
-from qtool.graph.layers import Layer, find_layers, table_of
+from qtool.graph.layers import Layer, find_layers, find_other_weights
 from qtool.graph.load import ModelFile
 from qtool.graph.passes.flatten import flatten
-from qtool.graph.query import is_op
+from qtool.graph.query import is_op, weight_of
 from qtool.quantization.emit.metadata import LayerMaps, read_channel_maps
 from qtool.quantization.plan import ChannelMap
 
@@ -73,8 +73,9 @@ def match_layers(model: ir.Model, quantized: ModelFile) -> Matches:
     counterparts = _Counterparts(quantized)
     matches = Matches(counterparts.model)
     layers = {layer.node: layer for layer in find_layers(model)}
+    tables = {table.node for table in find_other_weights(model) if table.operator.looks_up}
     for node in model.graph.all_nodes():
-        if (node not in layers and table_of(node) is None) or counterparts.kept_float(node):
+        if (node not in layers and node not in tables) or counterparts.kept_float(node):
             continue
         other, reason = counterparts.of(node), None
         if other is None:
@@ -130,7 +131,7 @@ class _Counterparts:
     def layer(self, layer: Layer, node: ir.Node) -> SimulatedLayer:
         planned = self._planned.get(layer.name)
         # In qtool's files only a static Conv rounds its own result.
-        takes_result = planned is None or (planned == "static" and layer.op_type == "Conv")
+        takes_result = planned is None or (planned == "static" and layer.operator.requantizes)
         form = read_form(node, layer, takes_result=takes_result)
         if planned == "weight_only":
             form.input = None  # what it reads was rounded for another layer
@@ -141,7 +142,7 @@ class _Counterparts:
         return SimulatedLayer(layer, form, before, after)
 
     def table(self, gather: ir.Node, node: ir.Node) -> SimulatedTable:
-        rows, table = self._values.get(gather.outputs[0].name), table_of(gather)
+        rows, table = self._values.get(gather.outputs[0].name), weight_of(gather, 0)
         assert table is not None
         count, width = table.shape.numpy()
         stored = _origin(weights_of(node))

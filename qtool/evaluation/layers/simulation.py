@@ -19,8 +19,8 @@ from qtool.graph.query import operand
 from qtool.graph.roles import clamp_bounds, visible_bounds
 from qtool.quantization.algorithms.rounding import response
 from qtool.quantization.plan import ChannelMap, Quantizer
-from qtool.quantization.ranges import LEVELS
 from qtool.quantization.rows import LEAST_STEP, row_steps
+from qtool.quantization.targets import BY_CALL
 from qtool.resources import ONE_THREAD
 from qtool.runtime import OrtSession
 from qtool.signature import Array
@@ -105,9 +105,9 @@ class SimulatedLayer:
 
     def macs(self, call: Call) -> int:
         layer = self._layer
-        if layer.op_type == "ConvTranspose":
-            return call[layer.input].size * layer.weight.size // layer.inputs
-        return call[self.result].size * layer.weight.size // layer.outputs
+        if layer.operator.scatters:
+            return call[layer.input].size * layer.tensor.size // layer.inputs
+        return call[self.result].size * layer.tensor.size // layer.outputs
 
     def prepare(self) -> Replay:
         """Decodes the weights, which are as large as the float ones: do not keep the result."""
@@ -122,7 +122,7 @@ class SimulatedLayer:
 
     def weights_differ(self) -> bool:
         """By more than rounding would, as when a tool has rescaled them unseen."""
-        original = self._layer.weight.numpy()
+        original = self._layer.tensor.numpy()
         return bool(np.linalg.norm(self._parameters()[0] - original) > np.linalg.norm(original) / 2)
 
     def from_tap(self, tapped: Array) -> Array:
@@ -165,7 +165,7 @@ class SimulatedLayer:
             outcome,
             from_weights=self._clamped(multiply(x, weights) + bias),
             from_activations=self._finish(
-                multiply(rounded, np.ascontiguousarray(layer.weight.numpy())), self._float_bias()
+                multiply(rounded, np.ascontiguousarray(layer.tensor.numpy())), self._float_bias()
             ),
             clipped=(
                 _clipped(call.real(held, self.axis), quantizer),
@@ -235,14 +235,14 @@ def _operator(op_type: str, attributes: tuple[bytes, ...]) -> OrtSession:
 
 def _divisors(x: Array, quantizer: Quantizer | None) -> Array:
     if quantizer is not None:
-        return row_steps(x, quantizer.zero_point)
+        return row_steps(x, quantizer)
     peaks: Array = np.abs(x).max(-1, keepdims=True, initial=LEAST_STEP)
     return peaks
 
 
 def _dynamic_quantizer(x: Array) -> Quantizer:
     low, high = float(x.min(initial=0)), float(x.max(initial=0))
-    scale = (high - low) / LEVELS
+    scale = (high - low) / BY_CALL.steps
     if not 0 < scale < np.inf:
         return Quantizer(1.0, 0, "uint8")
     return Quantizer(scale, round(-low / scale), "uint8")

@@ -6,24 +6,25 @@ import onnx_ir as ir
 from qtool.graph.layers import Layer
 from qtool.graph.query import attribute, channel_vector, is_constant, is_op, rank
 from qtool.quantization.context import Context
-from qtool.quantization.plan import ByteInput, ChannelMap, Plan, Quantizer, Treatment
+from qtool.quantization.plan import ByteInput, ChannelMap, Plan, Quantizer
 from qtool.signature import Array
 
 _MAX_PADDED_CHANNELS = 8  # each is padded by a node of its own
 
 
 def use_byte_inputs(context: Context, plan: Plan) -> None:
-    if context.target.activation_type != "uint8":
+    codes = context.target.activations
+    if codes.dtype != "uint8":
         return
     for layer in context.layers:
-        layer_plan = plan.layers[layer.name]
-        is_usable = layer_plan.treatment is Treatment.STATIC and not layer.is_stacked
+        layer_plan = plan[layer]
+        is_usable = layer_plan.formats.is_static and layer.has_output_channels
         found = _trace(layer) if is_usable and context.input_of(layer) else None
         if found is None:
             continue
         source, moves, scale, offset = found
         # The code that stands for zero pads a Conv; the bias takes what rounding it leaves over.
-        zeros = np.clip(np.rint(-offset / scale), 0, 255).astype(int)
+        zeros = np.clip(np.rint(-offset / scale), 0, codes.steps).astype(int)
         pads = attribute(layer.node, "pads", [])
         is_same_padded = attribute(layer.node, "auto_pad", "NOTSET").startswith("SAME")
         pad_codes = tuple(zeros.tolist()) if any(pads) and np.ptp(zeros) else ()

@@ -6,7 +6,7 @@ can take up much of the error made so far.
 
 import numpy as np
 
-from qtool.quantization.algorithms.rounding import WEIGHT_LIMIT
+from qtool.quantization.formats import Format
 from qtool.quantization.pairs import PAIR_LIMIT, pair_positions
 from qtool.quantization.plan import Weights
 from qtool.signature import Array
@@ -31,7 +31,7 @@ def regularised(covariance: Array, rows: int) -> Array:
     return matrix
 
 
-def round_compensated(filters: Array, scale: Array, matrix: Array, *, pair_safe: bool) -> Weights:
+def round_compensated(filters: Array, scale: Array, matrix: Array, stored: Format) -> Weights:
     groups, outputs, _, _ = filters.shape
     # The loudest inputs go first, while many others can still make up for them.
     order = np.argsort(np.einsum("gkk->k", matrix), kind="stable")
@@ -44,17 +44,18 @@ def round_compensated(filters: Array, scale: Array, matrix: Array, *, pair_safe:
         filters.reshape(groups, outputs, -1).swapaxes(1, 2)[:, order] / steps
     )
     codes, errors = np.zeros_like(exact), np.zeros_like(exact)
-    partners = _earlier_partners(filters.shape, order) if pair_safe else {}
+    partners = _earlier_partners(filters.shape, order) if stored.pair_safe else {}
+    limit = stored.steps_each_way
     for end in range(len(order), 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
         wanted = exact[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
         for k in range(end - 1, start - 1, -1):
             nearby = feedback[:, k, None, k + 1 : end] @ errors[:, k + 1 : end]
-            code = np.rint(wanted[:, k - start] + nearby[:, 0]).clip(-WEIGHT_LIMIT, WEIGHT_LIMIT)
+            code = np.rint(wanted[:, k - start] + nearby[:, 0]).clip(-limit, limit)
             for partner in partners.get(k, ()):
                 code = code.clip(-PAIR_LIMIT - codes[:, partner], PAIR_LIMIT - codes[:, partner])
             codes[:, k], errors[:, k] = code, exact[:, k] - code
-    restored = codes.astype(np.int8)[:, np.argsort(order)].swapaxes(1, 2)
+    restored = codes.astype(stored.dtype)[:, np.argsort(order)].swapaxes(1, 2)
     return Weights(restored.reshape(filters.shape), scale)
 
 

@@ -12,14 +12,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.layers import Layer
+from qtool.graph.operators import Role, operator_of
 from qtool.graph.query import attribute, is_constant, is_op, rank
-from qtool.graph.roles import Role, clamp_bounds, role_of
+from qtool.graph.roles import clamp_bounds, role_of
 from qtool.quantization.algorithms.noise import NoiseModel, Reader, gain_db
 from qtool.quantization.context import Context
 from qtool.quantization.plan import Plan
 
 _LEAST_GAIN_DB = 0.5
-_POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 
 
 @dataclass
@@ -57,15 +57,15 @@ def _rescale(context: Context, plan: Plan, stream: _Stream, weight_share: float)
     observed = [d for value in stream.tensors if (d := context.distribution(value))]
     if len(readers) < len(inputs) or any(d.channels != stream.channels for d in observed):
         return
-    model = NoiseModel(observed, readers, weight_share)
+    model = NoiseModel(observed, readers, context.target.activations, weight_share)
     choice = model.best(ceiling=min(stream.ceilings, default=None))
     if gain_db(model.unchanged, choice) < _LEAST_GAIN_DB:
         return
     plan.maps.update((str(value.name), choice.channel_map) for value in stream.tensors)
     for layer in stream.writers:
-        plan.layers[layer.name].output_map = choice.channel_map
+        plan[layer].output_map = choice.channel_map
     for layer in stream.readers:
-        plan.layers[layer.name].input_map = choice.channel_map
+        plan[layer].input_map = choice.channel_map
 
 
 def _trace(start: Layer, rescalable: Mapping[ir.Node, Layer]) -> _Stream:
@@ -116,7 +116,7 @@ def _passes_scales(node: ir.Node, stream: _Stream, axis: int) -> bool:
         low, high = clamp_bounds(node) or (-1, 0)
         stream.ceilings.update([high] if np.isfinite(high) else [])
         return low == 0
-    if is_op(node, *_POOLS):
+    if operator_of(node).pools:
         return len(node.outputs) == 1 and axis == 1 - (rank(node.inputs[0]) or 0)
     if is_op(node, "Resize"):
         return (

@@ -12,9 +12,9 @@ import numpy as np
 
 from qtool.graph.layers import Layer
 from qtool.quantization.distribution import Distribution
-from qtool.quantization.plan import ChannelMap
-from qtool.quantization.ranges import LEVELS
-from qtool.quantization.rows import ZERO_POINTS, steps_per_unit
+from qtool.quantization.formats import Format
+from qtool.quantization.plan import ChannelMap, Quantizer
+from qtool.quantization.rows import candidate_quantizers, steps_per_unit
 from qtool.signature import Array
 
 _SAMPLED_OUTPUTS = 256
@@ -73,10 +73,11 @@ class NoiseModel:
         self,
         tensors: Sequence[Distribution],
         readers: Sequence[Reader],
+        codes: Format,
         weight_share: float = 1.0,
     ) -> None:
         """`weight_share` is what error-compensated rounding leaves of the weights' noise."""
-        self._readers, self._weight_share = readers, weight_share
+        self._readers, self._codes, self._weight_share = readers, codes, weight_share
         self._gain = np.sum([reader.gain for reader in readers], axis=0)
         self._nonzero = [tensor.nonzero for tensor in tensors]
         self._ranges = np.array([tensor.reach for tensor in tensors])
@@ -110,7 +111,7 @@ class NoiseModel:
     def _step_power(self, tensor: int, channel_map: ChannelMap) -> float:
         """The mean square of the step between two codes."""
         low, high = channel_map.hold(self._ranges[tensor])
-        return float((high.max(initial=0) - low.min(initial=0)) / LEVELS) ** 2
+        return float((high.max(initial=0) - low.min(initial=0)) / self._codes.steps) ** 2
 
     def _candidates(self, ranges: Array) -> Iterator[Array]:
         extent = self._extents(ranges)
@@ -146,25 +147,31 @@ class RowNoiseModel(NoiseModel):
     """
 
     def __init__(
-        self, tensors: Mapping[Distribution, float], readers: Sequence[Reader], weight_share: float
+        self,
+        tensors: Mapping[Distribution, float],
+        readers: Sequence[Reader],
+        codes: Format,
+        weight_share: float,
     ) -> None:
         self._tensors, self._tightness = list(tensors), list(tensors.values())
-        super().__init__(self._tensors, readers, weight_share)
+        super().__init__(self._tensors, readers, codes, weight_share)
+        self._quantizers = candidate_quantizers(codes)
+        self._steps_per_unit = np.array([steps_per_unit(each) for each in self._quantizers]).T
         self._ranges = np.array([tensor.usual_range for tensor in tensors])
         self._centres = np.mean([tensor.middle for tensor in tensors], axis=0)
 
-    def zero_point(self, channel_map: ChannelMap) -> int:
+    def quantizer(self, channel_map: ChannelMap) -> Quantizer:
         powers = [self._step_powers(tensor, channel_map) for tensor in self._tensors]
-        return int(ZERO_POINTS[np.sum(powers, axis=0).argmin()])
+        return self._quantizers[int(np.sum(powers, axis=0).argmin())]
 
     def _step_power(self, tensor: int, channel_map: ChannelMap) -> float:
         powers = self._step_powers(self._tensors[tensor], channel_map)
         return float(powers.min()) * self._tightness[tensor]
 
     def _step_powers(self, tensor: Distribution, channel_map: ChannelMap) -> Array:
-        """At each of the `ZERO_POINTS`."""
+        """With each of the candidate quantizers."""
         below, above = tensor.ends_of_groups(tensor.rows, channel_map)[..., None]
-        low, high = steps_per_unit(ZERO_POINTS)
+        low, high = self._steps_per_unit
         powers: Array = np.mean(np.maximum(-below * low, above * high) ** 2, axis=0)
         return powers
 
@@ -176,15 +183,16 @@ class CallNoiseModel(RowNoiseModel):
         self,
         tensors: Mapping[Distribution, float],
         readers: Sequence[Reader],
+        codes: Format,
         weight_share: float,
         calls: int,
     ) -> None:
-        super().__init__(tensors, readers, weight_share)
+        super().__init__(tensors, readers, codes, weight_share)
         self._calls = calls
 
     def _step_powers(self, tensor: Distribution, channel_map: ChannelMap) -> Array:
         ends = tensor.ends_of_groups(min(self._calls, tensor.rows), channel_map)
-        powers: Array = np.mean((ends.sum(0) / LEVELS) ** 2, keepdims=True)
+        powers: Array = np.mean((ends.sum(0) / self._codes.steps) ** 2, keepdims=True)
         return powers
 
 

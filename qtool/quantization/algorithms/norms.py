@@ -41,8 +41,8 @@ def apply_map(plan: Plan, layers: list[Layer], channel_map: ChannelMap, norm: No
     if (channel_map.scale == 1).all() and not channel_map.shift.any():
         return
     for layer in layers:
-        plan.layers[layer.name].input_map = channel_map
-        plan.layers[layer.name].maps_own_input = norm is None or norm.skips != ()
+        plan[layer].input_map = channel_map
+        plan[layer].maps_own_input = norm is None or norm.skips != ()
     if norm is None or norm.skips is None:
         return
     ones = np.ones_like(channel_map.scale)
@@ -55,7 +55,7 @@ def apply_map(plan: Plan, layers: list[Layer], channel_map: ChannelMap, norm: No
         np.zeros_like(ones) if offset is None else offset
     )
     for skip in norm.skips:
-        plan.layers[skip.name].output_map = ChannelMap(ones, -channel_map.shift)
+        plan[skip].output_map = ChannelMap(ones, -channel_map.shift)
 
 
 def _vector(slot: _Slot, channels: int) -> Array | None:
@@ -72,7 +72,7 @@ def norm_before(context: Context, plan: Plan, layers: list[Layer]) -> Norm | Non
         if value.shape is None or list(value.shape[-1:]) != [channels]:
             return None
     slots = _affine_slots(value, channels)
-    if slots is None or layers[0].is_conv or any(v.is_graph_output() for v in tensors):
+    if slots is None or not layers[0].reads_rows or any(v.is_graph_output() for v in tensors):
         return None
     others = _other_readers(value, nodes)
     skips = [_skip_layer(context.layer_at, plan, node, value, channels) for node in others]
@@ -108,7 +108,6 @@ def _skip_layer(
     other = other_input(add, value) if is_op(add, "Add") else None
     maker = other.producer() if other is not None and sole_consumer(other) else None
     layer = layer_at.get(maker) if maker else None
-    if layer is None or layer.is_conv or layer.is_stacked or layer.outputs != channels:
+    if not (layer and layer.reads_rows and layer.has_output_channels and layer.outputs == channels):
         return None
-    layer_plan = plan.layers[layer.name]
-    return layer if layer_plan.treatment.is_integer and layer_plan.output_map is None else None
+    return layer if plan[layer].formats.is_integer and plan[layer].output_map is None else None

@@ -1,19 +1,19 @@
-"""From a layer's float parameters to int8 weights and a corrected bias."""
+"""From a layer's float parameters to quantized weights and a corrected bias."""
 
 import numpy as np
 
 from qtool.graph.layers import Layer
+from qtool.quantization.formats import FLOAT, Format, Granularity
 from qtool.quantization.pairs import largest_pair_sums
-from qtool.quantization.plan import LayerPlan, Weights
+from qtool.quantization.plan import WeightPlan, Weights
 from qtool.signature import Array
 
-WEIGHT_LIMIT = 127
 # The bias and the sum of products each get a little under half of int32.
 _HALF_ACCUMULATOR = 0.99 * 2**30
 _LEAST_SCALE = 1e-20
 
 
-def mapped_parameters(layer: Layer, layer_plan: LayerPlan) -> tuple[Array, Array | None]:
+def mapped_parameters(layer: Layer, layer_plan: WeightPlan) -> tuple[Array, Array | None]:
     """The float filters and bias that read and write the tensors as the output model holds them."""
     filters, bias = layer.filters(), layer.bias()
     groups = len(filters)
@@ -39,29 +39,33 @@ def response(filters: Array, inputs: Array) -> Array:
 
 
 def weight_scales(
-    filters: Array, *, pair_safe: bool, per_channel: bool, bias_in_steps: Array | None = None
+    filters: Array, stored: Format, input_format: Format = FLOAT, bias_in_steps: Array | None = None
 ) -> Array:
     """The finest steps at which no weight, no pair and no int32 accumulator leaves its range.
 
     `bias_in_steps` is the bias divided by the input's scale.
     """
     peaks = np.maximum(filters.max((2, 3)), -filters.min((2, 3)))
-    if pair_safe:
+    if stored.pair_safe:
         peaks = np.maximum(peaks, largest_pair_sums(filters))
-    scale = peaks.ravel().astype(np.float64) / WEIGHT_LIMIT
+    scale = peaks.ravel().astype(np.float64) / stored.steps_each_way
     depth = filters.shape[2] * filters.shape[3]
-    if 255 * WEIGHT_LIMIT * depth > _HALF_ACCUMULATOR:
+    largest_input = 0 if input_format.is_float else input_format.steps
+    if largest_input * stored.steps_each_way * depth > _HALF_ACCUMULATOR:
         # Rounding at most doubles a magnitude.
-        scale = np.maximum(scale, 2 * 255 * np.abs(filters).sum((2, 3)).ravel() / _HALF_ACCUMULATOR)
+        largest_sums = 2 * largest_input * np.abs(filters).sum((2, 3)).ravel()
+        scale = np.maximum(scale, largest_sums / _HALF_ACCUMULATOR)
     if bias_in_steps is not None:
         scale = np.maximum(scale, np.abs(bias_in_steps) / _HALF_ACCUMULATOR)
     scale = np.maximum(scale, _LEAST_SCALE)
-    return np.asarray(scale if per_channel else scale.max(), np.float32)
+    return np.asarray(
+        scale.max() if stored.granularity is Granularity.TENSOR else scale, np.float32
+    )
 
 
-def round_to_nearest(filters: Array, scale: Array) -> Weights:
+def round_to_nearest(filters: Array, scale: Array, stored: Format) -> Weights:
     steps = filters / (scale.reshape(*filters.shape[:2], 1, 1) if scale.ndim else scale)
-    return Weights(np.rint(steps, out=steps).astype(np.int8), scale)
+    return Weights(np.rint(steps, out=steps).astype(stored.dtype), scale)
 
 
 def corrected_bias(filters: Array, bias: Array | None, weights: Weights, mean: Array) -> Array:

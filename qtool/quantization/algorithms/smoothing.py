@@ -19,8 +19,8 @@ from qtool.quantization.algorithms.noise import (
 )
 from qtool.quantization.algorithms.norms import Norm, apply_map, norm_before
 from qtool.quantization.context import Context
-from qtool.quantization.plan import Plan, Treatment
-from qtool.quantization.selection import can_be_dynamic
+from qtool.quantization.plan import Plan
+from qtool.quantization.targets import BY_CALL, BY_ROW
 
 # What an extra pass over a tensor must gain; before a Conv it also breaks an int8 chain.
 _MUL_COST_DB = 0.3
@@ -37,19 +37,21 @@ def smooth(
     context: Context, plan: Plan, frozen: Collection[str], decided: Collection[str], share: float
 ) -> None:
     """`frozen` layers keep their input as it is, and `decided` ones their treatment."""
-    mostly_convs = 2 * sum(layer.is_conv for layer in context.layers) >= len(context.layers)
-    most_rows = max((_rows(plan, x) for x in context.layers if not x.is_conv), default=1)
+    mostly_convs = 2 * sum(layer.reads_rows for layer in context.layers) <= len(context.layers)
+    most_rows = max((_rows(plan, x) for x in context.layers if x.reads_rows), default=1)
     # These are rounded as their Conv writes them, so rescaling them later gains nothing.
-    convs = (x for x in context.layers if x.op_type == "Conv" and context.target.quantizes_results)
-    rounded = {after_clamp(layer.output) for layer in convs}
+    convs = context.layers if context.target.quantizes_results else []
+    rounded = {after_clamp(layer.output) for layer in convs if layer.operator.requantizes}
     for layers in _groups(context, plan):
-        if any(not context.input_of(x) or (x.is_conv and x.input in rounded) for x in layers):
+        if any(
+            not context.input_of(x) or (x.input in rounded and not x.reads_rows) for x in layers
+        ):
             continue
         is_fixed = not context.options.rescale or any(
-            plan.layers[x.name].input_map or x.name in frozen for x in layers
+            plan[x].input_map or x.name in frozen for x in layers
         )
         is_open = context.options.activations == "auto" and all(
-            can_be_dynamic(context, x) and x.name not in decided for x in layers
+            context.allows(x, BY_ROW) and x.name not in decided for x in layers
         )
         row_cost = _ROWS_AMONG_CONVS_COST_DB if mostly_convs else _row_cost(plan, layers, most_rows)
         _Group(context, plan, layers, is_fixed, share).decide(row_cost, is_open)
@@ -57,7 +59,7 @@ def smooth(
 
 def _rows(plan: Plan, layer: Layer) -> float:
     """In one sample."""
-    return max(plan.layers[layer.name].macs / max(layer.weight.size, 1), 1)
+    return max(plan[layer].macs / max(layer.tensor.size, 1), 1)
 
 
 def _row_cost(plan: Plan, layers: list[Layer], most_rows: float) -> float:
@@ -74,9 +76,9 @@ class _Group:
         self, context: Context, plan: Plan, layers: list[Layer], is_fixed: bool, share: float
     ) -> None:
         self._plan, self._layers, self._is_fixed, self._share = plan, layers, is_fixed, share
-        self._plans = [plan.layers[layer.name] for layer in layers]
+        self._context, self._plans = context, [plan[layer] for layer in layers]
         firsts = {layer.input: layer for layer in layers}.values()
-        tightness = {layer: context.tightness_of(layer) for layer in firsts if not layer.is_conv}
+        tightness = {layer: context.tightness_of(layer) for layer in firsts if layer.reads_rows}
         self._tensors = {d: tightness.get(x, 1) for x in firsts if (d := context.input_of(x))}
         self._typical = {d: t for x, t in tightness.items() if (d := context.typical_input_of(x))}
         self._readers = [
@@ -84,34 +86,35 @@ class _Group:
             for layer in layers
             if (d := context.typical_input_of(layer))
         ]
-        may_span = context.options.activations == "dynamic" and context.calibration
-        self._calls = may_span.samples if may_span else None
         self._norm = norm_before(context, plan, layers) if len(firsts) == 1 else None
 
     def decide(self, row_cost: float, is_open: bool) -> None:
         """Ranges by row must gain `row_cost` over static ones, if `is_open`, or over the call's."""
-        dynamic = [p for p in self._plans if p.treatment is Treatment.DYNAMIC]
-        if len(dynamic) < len(self._plans):
-            chosen = self._best(NoiseModel(list(self._tensors), self._readers, self._share))
+        context, readers, share = self._context, self._readers, self._share
+        by_row = [x for x in self._layers if not self._plan[x].formats.is_static]
+        if len(by_row) < len(self._layers):
+            static = NoiseModel(list(self._tensors), readers, context.target.activations, share)
+            chosen = self._best(static)
             if is_open and (gain := gain_db(chosen, rows := self._best(self._by_row))) >= row_cost:
-                chosen, dynamic = rows, self._plans
-                for p in dynamic:
-                    p.treatment = Treatment.DYNAMIC
+                chosen, by_row = rows, self._layers
+                for p in self._plans:
                     p.reason = f"its range varies: a range for each row gains {gain:.1f} dB"
         else:
             chosen = self._best(self._by_row)
-            if self._calls is not None:
-                model = CallNoiseModel(self._tensors, self._readers, self._share, self._calls)
-                if gain_db(by_call := self._best(model), chosen) < row_cost:
-                    chosen, dynamic = by_call, []
-        for p in dynamic:
-            p.row_zero_point = self._by_row.zero_point(chosen.channel_map)
+            if context.dynamic is BY_CALL and context.calibration:
+                calls = context.calibration.samples
+                by_call = self._best(CallNoiseModel(self._tensors, readers, BY_CALL, share, calls))
+                if gain_db(by_call, chosen) < row_cost:
+                    chosen, by_row = by_call, []
+        for layer in by_row:
+            self._plan[layer].formats = context.formats(layer, BY_ROW)
+            self._plan[layer].input = self._by_row.quantizer(chosen.channel_map)
         if not self._is_fixed:
             apply_map(self._plan, self._layers, chosen.channel_map, self._norm)
 
     @cached_property
     def _by_row(self) -> RowNoiseModel:
-        return RowNoiseModel(self._typical, self._readers, self._share)
+        return RowNoiseModel(self._typical, self._readers, BY_ROW, self._share)
 
     def _best(self, model: NoiseModel) -> Choice:
         if not self._is_fixed:
@@ -124,23 +127,23 @@ def _groups(context: Context, plan: Plan) -> list[list[Layer]]:
     """Integer layers that share an input or a weight, so that each is quantized once."""
     group_of: dict[object, list[Layer]] = {}
     for layer in context.layers:
-        if not plan.layers[layer.name].treatment.is_integer:
+        if not plan[layer].formats.is_integer:
             continue
-        keys = (layer.input, layer.node.inputs[1])
+        keys = (layer.input, layer.value)
         group = list(dict.fromkeys([*(x for key in keys for x in group_of.get(key, ())), layer]))
         for member in group:
-            group_of[member.input] = group_of[member.node.inputs[1]] = group
+            group_of[member.input] = group_of[member.value] = group
     groups = {id(group): group for group in group_of.values()}.values()
     return [g for g in groups if len({(x.inputs, x.channel_axis) for x in g}) == 1]
 
 
 def _choose(model: NoiseModel, layers: list[Layer], norm: Norm | None) -> Choice:
-    has_conv = any(layer.is_conv for layer in layers)
+    has_conv = not all(layer.reads_rows for layer in layers)
     free_scale, free_shift = norm is not None and norm.skips == (), norm and norm.skips is not None
     mul_cost = 0.0 if free_scale else _MUL_BEFORE_CONV_COST_DB if has_conv else _MUL_COST_DB
     plain = model.unchanged
     options = [(0.0, plain), (mul_cost, model.best())]
     # Padding is zero in the held tensor, and a stacked weight has no bias to undo a shift.
-    if not has_conv and not any(layer.is_stacked for layer in layers):
+    if not has_conv and all(layer.has_output_channels for layer in layers):
         options.append((mul_cost + (0.0 if free_shift else _SUB_COST_DB), model.best(shift=True)))
     return max(options, key=lambda option: gain_db(plain, option[1]) - option[0])[1]

@@ -3,28 +3,29 @@
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.layers import find_layers
+from qtool.graph.layers import find_layers, find_other_weights
 from qtool.graph.shapes import forget_shapes
 from qtool.quantization.context import Context
 from qtool.quantization.emit.layers import LayerWriter
 from qtool.quantization.emit.metadata import write_metadata
 from qtool.quantization.emit.tensors import TensorWriter
-from qtool.quantization.plan import Plan, Treatment
+from qtool.quantization.plan import Plan
 
 
 def emit(context: Context, plan: Plan) -> ir.Model:
     model = context.model.clone()
     editor = Editor(model)
-    layers = find_layers(model)
-    tensors = TensorWriter(editor, plan, context.target.activation_type)
-    writer = LayerWriter(editor, plan, tensors, context.target, context.options.format)
+    layers, others = find_layers(model), find_other_weights(model)
+    tensors = TensorWriter(editor, plan, context.target.activations.dtype)
+    writer = LayerWriter(editor, plan, tensors, context.target, context.options.format, others)
     tensors.write_constants()
     tensors.write_int8_nodes()
     for layer in layers:
-        if plan.layers[layer.name].treatment is not Treatment.FLOAT:
+        if plan[layer].weights:
             writer.write_layer(layer)
-    for name, table in plan.tables.items():
-        writer.write_table(tensors.nodes[name], table)
+    for weight in others:
+        if plan[weight].weights:
+            writer.write_table(weight)
     tensors.finish()
     editor.tidy()
     forget_shapes(model)

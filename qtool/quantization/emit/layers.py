@@ -1,13 +1,15 @@
 """The weighted layers and embedding tables of a plan, in either format."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.layers import Layer
+from qtool.graph.layers import Layer, Weight
 from qtool.graph.query import rank
 from qtool.quantization.emit.tensors import Codes, TensorWriter
-from qtool.quantization.plan import LayerPlan, Plan, TablePlan, Treatment, Weights
+from qtool.quantization.plan import Plan, WeightPlan, Weights
 from qtool.quantization.targets import Target
 from qtool.signature import Array
 
@@ -18,90 +20,101 @@ class LayerWriter:
     """The node that does a layer's arithmetic keeps the user's name for it."""
 
     def __init__(
-        self, editor: Editor, plan: Plan, tensors: TensorWriter, target: Target, file_format: str
+        self,
+        editor: Editor,
+        plan: Plan,
+        tensors: TensorWriter,
+        target: Target,
+        file_format: str,
+        other_weights: Sequence[Weight],
     ) -> None:
         self._editor, self._plan, self._tensors, self._target = editor, plan, tensors, target
         self._is_qoperator = file_format == "qoperator"
-        self._tables = {id(table.weights) for table in plan.tables.values()}
+        self._tables = {id(plan[weight].weights) for weight in other_weights}
         self._stored: dict[tuple[int, str], ir.Value] = {}
 
     def write_layer(self, layer: Layer) -> None:
-        layer_plan, tensors = self._plan.layers[layer.name], self._tensors
+        layer_plan, tensors = self._plan[layer], self._tensors
         result = tensors.result_codes(layer)
-        if layer_plan.treatment is Treatment.WEIGHT_ONLY:
+        formats = layer_plan.formats
+        if not formats.is_integer:
             self._write_qdq(layer, layer_plan, tensors.layer_input(layer))
             return
-        if layer_plan.row_zero_point is not None:
-            self._write_by_row(layer, layer_plan, layer_plan.row_zero_point)
+        if formats.is_by_row:
+            self._write_by_row(layer, layer_plan)
             return
         if layer.name in self._plan.byte_inputs and layer_plan.input:
             source = tensors.byte_codes(layer, self._plan.byte_inputs[layer.name], layer_plan.input)
         else:
             source = tensors.quantize(tensors.layer_input(layer), layer_plan.input)
-        if layer_plan.treatment is Treatment.DYNAMIC or (self._is_qoperator and not layer.is_conv):
+        if not formats.is_static or (self._is_qoperator and layer.reads_rows):
             self._finish(layer, layer_plan, self._matmul_integer(layer, layer_plan, source))
         elif self._is_qoperator and result is not None:
             self._write_qlinear_conv(layer, layer_plan, source, result)
         else:
             self._write_qdq(layer, layer_plan, tensors.dequantize(source, layer.node))
 
-    def write_table(self, gather: ir.Node, table: TablePlan) -> None:
+    def write_table(self, table: Weight) -> None:
         """Looks up codes and then scales them: dequantizing first would expand the whole table."""
-        editor, name, indices = self._editor, gather.outputs[0].name, gather.inputs[1]
-        rows = editor.add(
-            gather, "Gather", [self._table(table.weights, str(name)), indices], f"{name}_codes"
-        )
-        scale = self._once(table.weights, "row_scales", str(name), _row_scales(table.weights))
+        editor, gather, planned = self._editor, table.node, self._plan[table]
+        name, indices, weights = str(gather.outputs[0].name), gather.inputs[1], planned.weights
+        assert weights is not None
+        rows = editor.add(gather, "Gather", [self._table(weights, name), indices], f"{name}_codes")
+        row_scales = table.along_outputs(np.broadcast_to(weights.scale, table.outputs).copy())
+        scale = self._once(weights, "row_scales", name, row_scales)
         steps = editor.add(gather, "Gather", [scale, indices], f"{name}_steps")
         wide = editor.add(gather, "Cast", [rows], f"{name}_cast", to=_FLOAT)
         result = editor.add(gather, "Mul", [wide, steps], f"{name}_rows")
-        if table.column_map is not None:
-            factors = 1 / table.column_map.scale
+        if planned.input_map is not None:
+            factors = 1 / planned.input_map.scale
             result = self._tensors.per_channel(gather, "Mul", result, factors, -1, "restored")
         editor.replace(gather, result, heir=rows)
 
-    def _write_qdq(self, layer: Layer, layer_plan: LayerPlan, source: ir.Value) -> None:
+    def _scaled(self, weight: Weight, codes: ir.Value) -> ir.Value:
+        """Float weights from a Cast and a Mul, which a runtime computes once as it loads them."""
+        weights, name = self._plan[weight].weights, f"{weight.name}_weight"
+        assert weights is not None
+        steps = weight.along_outputs(weights.scale) if weights.scale.ndim else weights.scale
+        scale = self._once(weights, f"steps_{weight.output_axis}", weight.name, steps)
+        wide = self._editor.add(codes, "Cast", [codes], f"{name}_cast", to=_FLOAT)
+        return self._editor.add(codes, "Mul", [wide, scale], name)
+
+    def _write_qdq(self, layer: Layer, layer_plan: WeightPlan, source: ir.Value) -> None:
         editor, node, bias = self._editor, layer.node, layer_plan.bias
         node.replace_input_with(0, source)
-        node.replace_input_with(1, self._real_weights(layer, layer_plan))
+        node.replace_input_with(layer.index, self._real_weights(layer, layer_plan))
         if bias is None:
             return
-        if layer.op_type == "MatMul":
+        if layer.operator.bias is None:
             self._add_bias(layer, node.outputs[0], bias)
             return
-        if layer_plan.input is not None and self._target.int32_bias:
-            codes = self._int32_bias(layer_plan)
+        if layer_plan.formats.is_static and self._target.int32_bias:
+            codes = self._int32_bias(layer, layer_plan)
             axis = {"axis": 0} if rank(codes.scale) else {}
             stored = editor.add(
                 node, "DequantizeLinear", codes.inputs, f"{layer.name}_bias", **axis
             )
         else:
             stored = editor.constant(f"{layer.name}_bias", bias.astype(np.float32))
-        node.resize_inputs(3)
-        node.replace_input_with(2, stored)
+        node.resize_inputs(layer.operator.bias + 1)
+        node.replace_input_with(layer.operator.bias, stored)
 
-    def _real_weights(self, layer: Layer, layer_plan: LayerPlan) -> ir.Value:
+    def _real_weights(self, layer: Layer, layer_plan: WeightPlan) -> ir.Value:
         weights, name = self._weights(layer, layer_plan), f"{layer.name}_weight"
         axis = {"axis": layer.output_axis} if rank(weights.scale) else {}
-        near = weights.values if layer_plan.treatment is Treatment.WEIGHT_ONLY else layer.node
-        if near is weights.values and not layer.is_conv and self._target.integer_operators:
+        near = layer.node if layer_plan.formats.is_integer else weights.values
+        if near is weights.values and layer.reads_rows and self._target.integer_operators:
             # Behind a DequantizeLinear, ONNX Runtime would round this layer's input as well.
-            wide = self._editor.add(near, "Cast", [weights.values], f"{name}_cast", to=_FLOAT)
-            assert layer_plan.weights is not None
-            steps = layer_plan.weights.scale
-            if steps.ndim and layer.output_axis == 0:
-                steps = steps[:, None]
-            scale = self._once(layer_plan.weights, f"steps_{steps.ndim}", layer.name, steps)
-            return self._editor.add(near, "Mul", [wide, scale], name)
+            return self._scaled(layer, weights.values)
         return self._editor.add(near, "DequantizeLinear", weights.inputs, name, **axis)
 
     def _write_qlinear_conv(
-        self, layer: Layer, layer_plan: LayerPlan, source: Codes, result: Codes
+        self, layer: Layer, layer_plan: WeightPlan, source: Codes, result: Codes
     ) -> None:
         node, weights = layer.node, self._weights(layer, layer_plan)
         inputs = [*source.inputs, *weights.inputs, result.scale, result.zero_point]
         if layer_plan.bias is not None:
-            inputs.append(self._int32_bias(layer_plan).values)
+            inputs.append(self._int32_bias(layer, layer_plan).values)
         # The result's QuantizeLinear becomes the layer, so that its readers need no change.
         quantize = result.values.producer()
         assert quantize is not None
@@ -112,10 +125,11 @@ class LayerWriter:
         quantize.attributes.update(node.attributes)
         quantize.name, node.name = node.name, quantize.name
 
-    def _write_by_row(self, layer: Layer, layer_plan: LayerPlan, zero_point: int) -> None:
+    def _write_by_row(self, layer: Layer, layer_plan: WeightPlan) -> None:
         """A static product without a bias, whose rows are then multiplied by their steps."""
         editor, tensors, node = self._editor, self._tensors, layer.node
-        source, steps = tensors.quantize_rows(tensors.layer_input(layer), zero_point)
+        assert layer_plan.input is not None
+        source, steps = tensors.quantize_rows(tensors.layer_input(layer), layer_plan.input)
         name = f"{layer.name}_in_steps"
         if self._is_qoperator:
             product = editor.add(node, "Mul", self._matmul_integer(layer, layer_plan, source), name)
@@ -125,7 +139,9 @@ class LayerWriter:
             _take_name(product, node)
         self._finish(layer, layer_plan, [product, steps])
 
-    def _matmul_integer(self, layer: Layer, layer_plan: LayerPlan, source: Codes) -> list[ir.Value]:
+    def _matmul_integer(
+        self, layer: Layer, layer_plan: WeightPlan, source: Codes
+    ) -> list[ir.Value]:
         """The two factors of the product: its sums and their unit."""
         editor, node, name = self._editor, layer.node, layer.name
         weights = self._weights(layer, layer_plan, inputs_first=True)
@@ -136,9 +152,9 @@ class LayerWriter:
         _take_name(sums, node)
         return [wide, steps]
 
-    def _finish(self, layer: Layer, layer_plan: LayerPlan, factors: list[ir.Value]) -> None:
+    def _finish(self, layer: Layer, layer_plan: WeightPlan, factors: list[ir.Value]) -> None:
         """Multiply, and add the bias. The layer's last node is reused, so its readers stay."""
-        editor, node, name = self._editor, layer.node, layer_plan.name
+        editor, node, name = self._editor, layer.node, layer.name
         product = editor.add(node, "Mul", factors, f"{name}_product")
         last = layer.bias_add or node
         last.attributes.clear()
@@ -171,10 +187,12 @@ class LayerWriter:
         node.replace_input_with(0, inner)
         node.replace_input_with(1, stored)
 
-    def _weights(self, layer: Layer, layer_plan: LayerPlan, *, inputs_first: bool = False) -> Codes:
+    def _weights(
+        self, layer: Layer, layer_plan: WeightPlan, *, inputs_first: bool = False
+    ) -> Codes:
         weights, name = layer_plan.weights, layer.name
         assert weights is not None
-        is_turned = not layer.is_conv and (inputs_first or layer.output_axis != 0)
+        is_turned = layer.reads_rows and (inputs_first or layer.output_axis != 0)
         if id(weights) in self._tables:
             values = self._table(weights, name)
             if is_turned:
@@ -189,27 +207,30 @@ class LayerWriter:
                 weights, "weight_columns" if is_turned else "weight_codes", name, codes
             )
         scale = weights.scale
-        if layer.op_type == "ConvTranspose" and scale.ndim and len(weights.codes) > 1:
+        if layer.output_axis and scale.ndim:
             scale = scale[: weights.codes.shape[1]]  # equal in every group
         return Codes(
             values,
             self._once(weights, "weight_scale", name, scale),
             # ONNX Runtime leaves a Gemm in float if this is left out.
-            self._once(weights, "weight_zero_point", name, np.zeros(scale.shape, np.int8)),
+            self._once(
+                weights, "weight_zero_point", name, np.zeros(scale.shape, weights.codes.dtype)
+            ),
         )
 
     def _table(self, weights: Weights, name: str) -> ir.Value:
         return self._once(weights, "table", name, weights.codes[0, :, :, 0])
 
-    def _int32_bias(self, layer_plan: LayerPlan) -> Codes:
+    def _int32_bias(self, layer: Layer, layer_plan: WeightPlan) -> Codes:
         assert layer_plan.input is not None
         assert layer_plan.weights is not None
         assert layer_plan.bias is not None
         scale = np.float32(layer_plan.input.scale) * layer_plan.weights.scale
         codes = np.rint(layer_plan.bias / scale.astype(np.float64))
-        products = 255 * np.abs(layer_plan.weights.codes).sum((2, 3), dtype=np.int64).ravel()
-        assert (np.abs(codes) + products < 2**31).all(), f"{layer_plan.name} could overflow int32"
-        name, constant = f"{layer_plan.name}_bias", self._editor.constant
+        sizes = np.abs(layer_plan.weights.codes).sum((2, 3), dtype=np.int64).ravel()
+        products = layer_plan.formats.input.steps * sizes
+        assert (np.abs(codes) + products < 2**31).all(), f"{layer.name} could overflow int32"
+        name, constant = f"{layer.name}_bias", self._editor.constant
         return Codes(
             constant(f"{name}_codes", codes.astype(np.int32)),
             constant(f"{name}_scale", scale),
@@ -226,7 +247,3 @@ def _take_name(result: ir.Value, node: ir.Node) -> None:
     maker = result.producer()
     assert maker is not None
     maker.name, node.name = node.name, maker.name
-
-
-def _row_scales(weights: Weights) -> Array:
-    return np.broadcast_to(weights.scale, weights.codes.shape[1]).reshape(-1, 1).copy()

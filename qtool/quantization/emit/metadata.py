@@ -20,7 +20,7 @@ LayerMaps = dict[str, tuple[ChannelMap | None, ChannelMap | None]]
 def write_metadata(model: ir.Model, context: Context, plan: Plan) -> None:
     layers = [
         {"name": p.name, "op_type": p.op_type, "treatment": p.treatment, "reason": p.reason}
-        for p in plan.layers.values()
+        for p in plan.nodes()
     ]
     ranges = {
         value.name: [float(found.low.min()), float(found.high.max())]
@@ -36,7 +36,7 @@ def write_metadata(model: ir.Model, context: Context, plan: Plan) -> None:
         "qtool.plan": layers,
         "qtool.input_ranges": ranges,
         "qtool.interface": interface if plan.inputs or plan.outputs else None,
-        _MAPS_KEY: _describe_maps(plan),
+        _MAPS_KEY: _describe_maps(context, plan),
     }.items():
         if content:
             model.metadata_props[key] = json.dumps(content, separators=(",", ":"))
@@ -56,18 +56,18 @@ def _describe_calibration(context: Context) -> dict[str, object] | None:
     seen = context.calibration
     if seen is None:
         return None
-    weights = sum(layer.weight.size for layer in context.layers)
+    weights = sum(layer.tensor.size for layer in context.layers)
     sketch = seen.sketch.as_text(max(weights // _WEIGHTS_PER_HASH, _FEWEST_HASHES))
     conventions = {name: value for name, value in asdict(seen.conventions).items() if value}
     return {"samples": seen.samples, "sha256": seen.data_digest, "sketch": sketch, **conventions}
 
 
-def _describe_maps(plan: Plan) -> dict[str, object] | None:
+def _describe_maps(context: Context, plan: Plan) -> dict[str, object] | None:
     numbers: dict[ChannelMap, int] = {}
     layers = {
-        name: [m and numbers.setdefault(m, len(numbers)) for m in (p.input_map, p.output_map)]
-        for name, p in plan.layers.items()
-        if p.input_map or p.output_map
+        layer.name: [m and numbers.setdefault(m, len(numbers)) for m in (p.input_map, p.output_map)]
+        for layer in context.layers
+        if (p := plan[layer]).input_map or p.output_map
     }
     return {"maps": [_encode(m) for m in numbers], "layers": layers} if layers else None
 

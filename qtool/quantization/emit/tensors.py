@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor, graph_of
 from qtool.graph.layers import Layer
+from qtool.graph.operators import Role
 from qtool.graph.query import attribute, operand, producer
-from qtool.graph.roles import Role, clamp_bounds, data_inputs, role_of
+from qtool.graph.roles import clamp_bounds, data_inputs, role_of
 from qtool.quantization.plan import ByteInput, ChannelMap, Plan, Quantizer
 from qtool.quantization.rows import LEAST_STEP, steps_per_unit
 from qtool.signature import Array
@@ -43,7 +44,7 @@ class TensorWriter:
         self._codes: dict[tuple[ir.Value, Quantizer | None], Codes] = {}
         self._dequantized: dict[tuple[Codes, ir.Graph], ir.Value] = {}
         self._mapped: dict[tuple[ir.Value, ChannelMap], ir.Value] = {}
-        self._rows: dict[tuple[ir.Value, int], tuple[Codes, ir.Value]] = {}
+        self._rows: dict[tuple[ir.Value, Quantizer], tuple[Codes, ir.Value]] = {}
         self._axes: dict[ir.Value, int] = {}
         self._results: dict[ir.Value, Codes] = {}
         for name, tensor in plan.tensors.items():
@@ -71,7 +72,7 @@ class TensorWriter:
 
     def layer_input(self, layer: Layer) -> ir.Value:
         """The float tensor as the layer's weights expect it."""
-        layer_plan, value = self._plan.layers[layer.name], layer.input
+        layer_plan, value = self._plan[layer], layer.input
         wanted = layer_plan.input_map
         if wanted is None or not layer_plan.maps_own_input:
             return value
@@ -85,20 +86,20 @@ class TensorWriter:
             )
         return self._mapped[value, wanted]
 
-    def quantize_rows(self, value: ir.Value, zero_point: int) -> tuple[Codes, ir.Value]:
+    def quantize_rows(self, value: ir.Value, quantizer: Quantizer) -> tuple[Codes, ir.Value]:
         """The codes of each row over its own step, and those steps. See `rows`."""
-        if (value, zero_point) not in self._rows:
+        if (value, quantizer) not in self._rows:
             editor, name = self._editor, value.name
             needed = []
-            for op, by in zip(("ReduceMin", "ReduceMax"), steps_per_unit(zero_point), strict=True):
+            for op, by in zip(("ReduceMin", "ReduceMax"), steps_per_unit(quantizer), strict=True):
                 factors = [self._row_end(value, op), editor.constant(f"{name}_step_per_unit", by)]
                 needed.append(editor.add(value, "Mul", factors, f"{name}_needed_step"))
             least = editor.constant(f"{name}_least_step", np.float32(LEAST_STEP))
             steps = editor.add(value, "Max", [*needed, least], f"{name}_steps")
             even = editor.add(value, "Div", [value, steps], f"{name}_in_steps")
-            codes = self.quantize(even, Quantizer(1.0, zero_point, "uint8"))
-            self._rows[value, zero_point] = codes, steps
-        return self._rows[value, zero_point]
+            codes = self.quantize(even, quantizer)
+            self._rows[value, quantizer] = codes, steps
+        return self._rows[value, quantizer]
 
     def _row_end(self, value: ir.Value, op: str) -> ir.Value:
         editor, name = self._editor, f"{value.name}_row_end"

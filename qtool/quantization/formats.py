@@ -1,0 +1,79 @@
+"""How a tensor's numbers are held. Nothing else knows how many codes there are."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
+
+import numpy as np
+
+Treatment = Literal["static", "dynamic", "weight_only", "float"]
+"""What reports and plan files call a layer's formats."""
+
+
+class Granularity(Enum):
+    """What shares one scale."""
+
+    TENSOR = auto()
+    CHANNEL = auto()
+    ROW = auto()
+
+
+class RangeSource(Enum):
+    STORED_VALUES = auto()
+    CALIBRATION = auto()
+    RUN = auto()
+
+
+@dataclass(frozen=True)
+class Format:
+    dtype: str
+    granularity: Granularity = Granularity.TENSOR
+    source: RangeSource = RangeSource.STORED_VALUES
+    symmetric: bool = False
+    pair_safe: bool = False
+    """No two neighbouring weights can saturate a 16-bit sum; see `pairs`."""
+
+    @property
+    def is_float(self) -> bool:
+        return np.dtype(self.dtype).kind == "f"
+
+    @property
+    def least_code(self) -> int:
+        return int(np.iinfo(self.dtype).min)
+
+    @property
+    def steps(self) -> int:
+        """From the least code to the greatest."""
+        return int(np.iinfo(self.dtype).max) - self.least_code
+
+    @property
+    def steps_each_way(self) -> int:
+        """From the middle code to either end of a symmetric range."""
+        return self.steps // 2
+
+
+FLOAT = Format("float32")
+
+
+@dataclass(frozen=True)
+class LayerFormats:
+    weights: Format = FLOAT
+    input: Format = FLOAT
+
+    @property
+    def is_integer(self) -> bool:
+        return not self.input.is_float
+
+    @property
+    def is_static(self) -> bool:
+        return self.input.source is RangeSource.CALIBRATION
+
+    @property
+    def is_by_row(self) -> bool:
+        return self.input.granularity is Granularity.ROW
+
+    @property
+    def treatment(self) -> Treatment:
+        if self.is_integer:
+            return "static" if self.is_static else "dynamic"
+        return "float" if self.weights.is_float else "weight_only"

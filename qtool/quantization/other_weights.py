@@ -1,0 +1,72 @@
+"""The weights that belong to no layer, such as embedding tables. They are only stored in 8 bits."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.layers import Layer, Weight
+from qtool.quantization.algorithms.rounding import round_to_nearest, weight_scales
+from qtool.quantization.context import Context
+from qtool.quantization.formats import LayerFormats
+from qtool.quantization.plan import ChannelMap, Plan, WeightPlan
+from qtool.quantization.selection import Overrides, is_tame
+from qtool.signature import Array
+
+# Smaller tables, as for positions, add their error to every token and save next to nothing.
+_LEAST_SHARE_OF_WEIGHTS = 0.02
+_LEAST_WIDTH = 8  # each row's scale takes four bytes
+_UNEVEN_COLUMNS = 2.0
+
+
+def plan_other_weights(
+    context: Context, plan: Plan, excluded: Mapping[ir.Node, str], overrides: Overrides
+) -> None:
+    """Runs after the layers have their weights, which a tied table shares."""
+    constants = context.model.graph.initializers.values()
+    total = sum(value.const_value.size for value in constants if value.const_value is not None)
+    done: dict[ir.Value, WeightPlan] = {}
+    for weight in context.other_weights:
+        wanted, reason = overrides.get(weight.name, (None, ""))
+        if wanted != "float":
+            reason = excluded.get(weight.node) or _why_float(context, weight, total)
+        planned = WeightPlan(weight.node.op_type, LayerFormats(), reason, weight.tensor.size)
+        if not reason:
+            if weight.value not in done:
+                done[weight.value] = _quantized(context, plan, weight, planned)
+            planned = replace(done[weight.value])
+        plan.weights[weight.slot] = planned
+
+
+def _why_float(context: Context, weight: Weight, total: int) -> str:
+    if context.target.other_weights.is_float:
+        return f"the {context.options.target} target looks up float tables only"
+    if weight.tensor.size < _LEAST_SHARE_OF_WEIGHTS * total or weight.inputs < _LEAST_WIDTH:
+        return "a small table: int8 would save little"
+    is_usable = is_tame(weight.tensor.numpy())
+    return "" if is_usable else "the table holds an infinity or NaN, or exceeds 1e15"
+
+
+def _quantized(context: Context, plan: Plan, weight: Weight, planned: WeightPlan) -> WeightPlan:
+    stored, rows = context.target.other_weights, weight.filters()
+    planned.formats, planned.reason = LayerFormats(stored), "an embedding table"
+    for layer in context.layers:
+        tied = plan[layer]
+        if tied.weights and tied.output_map is None and _has_filters(layer, rows):
+            reason = f"{planned.reason}, stored once with {layer.name}"
+            return replace(planned, reason=reason, weights=tied.weights, input_map=tied.input_map)
+    # Frequent tokens tend to have a few huge columns, which a scale for each column evens out.
+    peaks = np.maximum(rows.max((0, 1, 3)), -rows.min((0, 1, 3)))
+    usual = float(np.median(peaks))
+    if peaks.max() > _UNEVEN_COLUMNS * usual > 0:
+        planned.input_map = ChannelMap.near(np.sqrt(usual / np.maximum(peaks, usual / 16)))
+        rows = rows * planned.input_map.scale[:, None]
+    planned.weights = round_to_nearest(rows, weight_scales(rows, stored), stored)
+    return planned
+
+
+def _has_filters(layer: Layer, filters: Array) -> bool:
+    """By value, since exporters often write a tied table twice."""
+    fits = layer.reads_rows and layer.has_output_channels and layer.filter_shape == filters.shape
+    return fits and np.array_equal(layer.filters(), filters)
