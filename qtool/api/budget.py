@@ -23,7 +23,7 @@ from qtool.evaluation.samples import draw
 from qtool.graph.load import ModelFile
 from qtool.notices import warn
 from qtool.quantization.budget import Movable, Moves, Search
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit import emit
 from qtool.quantization.formats import Treatment
 from qtool.quantization.planner import make_plan
@@ -105,7 +105,7 @@ def summarise(gates: Gates, default: Attempt, final: Attempt, samples_searched: 
 @dataclass(frozen=True)
 class BudgetSearch:
     file: ModelFile
-    context: Context
+    context: PlanningContext
     options: EvalOptions
     gates: Gates
     seed: int

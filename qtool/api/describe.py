@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 
 from qtool.evaluation.metadata import Interface
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.plan import Plan, Quantizer
 from qtool.report.schema import CalibrationInfo, PlannedLayer, Quantization, TensorRange
@@ -14,7 +14,9 @@ from qtool.report.schema import CalibrationInfo, PlannedLayer, Quantization, Ten
 _HISTOGRAM_BINS = 64
 
 
-def describe(context: Context, plan: Plan, local_sqnrs: Mapping[str, float | None]) -> Quantization:
+def describe(
+    context: PlanningContext, plan: Plan, local_sqnrs: Mapping[str, float | None]
+) -> Quantization:
     calibration = context.calibration
     sides = {"inputs": plan.inputs, "outputs": plan.outputs}
     interface = {side: {n: asdict(q) for n, q in found.items()} for side, found in sides.items()}
@@ -41,7 +43,7 @@ def describe(context: Context, plan: Plan, local_sqnrs: Mapping[str, float | Non
     )
 
 
-def _ranges(context: Context, plan: Plan) -> Iterator[TensorRange]:
+def _ranges(context: PlanningContext, plan: Plan) -> Iterator[TensorRange]:
     """Of the static layers' inputs, as the quantized model holds them."""
     seen = set()
     for layer in context.layers:
@@ -53,16 +55,18 @@ def _ranges(context: Context, plan: Plan) -> Iterator[TensorRange]:
             and layer.input not in seen
         ):
             seen.add(layer.input)
-            held = distribution.held_by(layer_plan.input_map)
-            yield _range(str(layer.input.name), held, layer_plan.input)
+            rescaled = distribution.rescaled_by(layer_plan.input_map)
+            yield _range(str(layer.input.name), rescaled, layer_plan.input)
 
 
-def _range(name: str, held: Distribution, quantizer: Quantizer) -> TensorRange:
-    low, high = float(held.low.min()), float(held.high.max())
+def _range(name: str, rescaled: Distribution, quantizer: Quantizer) -> TensorRange:
+    low, high = float(rescaled.low.min()), float(rescaled.high.max())
     shares = (
-        held.histogram(np.linspace(low, high, _HISTOGRAM_BINS + 1)) if high > low else np.zeros(0)
+        rescaled.histogram(np.linspace(low, high, _HISTOGRAM_BINS + 1))
+        if high > low
+        else np.zeros(0)
     )
-    total = held.statistics.counts.sum()
+    total = rescaled.statistics.counts.sum()
     clip_low, clip_high = quantizer.bounds
     return TensorRange(
         tensor=name,

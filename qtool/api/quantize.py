@@ -30,7 +30,7 @@ from qtool.evaluation.samples import spread
 from qtool.files import StrPath
 from qtool.graph import normalise
 from qtool.graph.load import ModelFile, load_model
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit import emit
 from qtool.quantization.options import PlanOptions, QuantizeOptions
 from qtool.quantization.plan import Plan
@@ -115,7 +115,7 @@ class _Job:
         if self.saved:
             request = replace(request, options=self.saved.options_under(request.options))
         self.request, self.file = request, load_model(request.model)
-        self.context = Context(normalise.normalise(self.file), None, request.options)
+        self.context = PlanningContext(normalise.normalise(self.file), None, request.options)
         if self.saved:
             self.saved.check_layers(self.context)
         check_options(self.context)
@@ -208,13 +208,7 @@ class _Job:
         if self.request.options.effort != "high" or self.data is None:
             return make_plan(self.context, overrides)
         samples, options = spread(self.data, HIGH_EFFORT_SAMPLES), self.request.eval_options
-        return refine(
-            self.context,
-            samples,
-            overrides,
-            threads=options.threads,
-            op_libraries=options.op_libraries,
-        )
+        return refine(self.context, samples, overrides, options.on("cpu"))
 
     def _local_sqnrs(self, staged: ModelFile) -> dict[str, float | None]:
         dataset = self.data or self.held_out
@@ -231,7 +225,7 @@ class _Job:
 def preview(file: ModelFile) -> Plan:
     """What `quantize` would do with no data, for `qtool inspect`."""
     return make_plan(
-        Context(normalise.normalise(file), None, QuantizeOptions()), with_weights=False
+        PlanningContext(normalise.normalise(file), None, QuantizeOptions()), with_weights=False
     )
 
 

@@ -10,7 +10,7 @@ from qtool.graph.operators import Role
 from qtool.graph.query import is_op
 from qtool.graph.roles import data_inputs, role_of
 from qtool.quantization.algorithms.noise import decibels
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.plan import Plan
 from qtool.quantization.ranges import Range, choose_range, covering, rounding_noise
 
@@ -18,7 +18,7 @@ _HARMLESS_DB = 20.0
 
 
 def int8_chain(
-    context: Context,
+    context: PlanningContext,
     plan: Plan,
     static: list[Layer],
     results: Collection[ir.Value],
@@ -62,7 +62,7 @@ def _leading_to(inputs: Collection[ir.Value], nodes: list[ir.Node]) -> list[ir.N
 
 
 def _is_harmless(
-    context: Context,
+    context: PlanningContext,
     plan: Plan,
     node: ir.Node,
     direct: Collection[ir.Node],
@@ -71,9 +71,9 @@ def _is_harmless(
     if role_of(node) is Role.MOVE:
         return True
     value = after_clamp(node.outputs[0])
-    if (result := context.held(value, plan)) is None:
+    if (result := context.rescaled(value, plan)) is None:
         return False
-    parts = [context.held(v, plan) for v in data_inputs(node)] if is_op(node, "Concat") else []
+    parts = [context.rescaled(v, plan) for v in data_inputs(node)] if is_op(node, "Concat") else []
     if not parts and any(reader in direct for reader in value.consumers()):
         return True  # it is quantized for that layer in any case
     codes = context.target.activations

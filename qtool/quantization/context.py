@@ -19,7 +19,7 @@ from qtool.signature import Array
 
 
 @dataclass(eq=False)
-class Context:
+class PlanningContext:
     """Planning never changes the normalised `model`, so one context serves many plans."""
 
     model: ir.Model
@@ -72,10 +72,10 @@ class Context:
         """None for a tensor that no sample reached, or that held an infinity or NaN."""
         return self._named(str(value.name))
 
-    def held(self, value: ir.Value, plan: Plan) -> Distribution | None:
+    def rescaled(self, value: ir.Value, plan: Plan) -> Distribution | None:
         """The distribution as the planned model holds the tensor."""
         found = self.distribution(value)
-        return found and found.held_by(plan.maps.get(str(value.name)))
+        return found and found.rescaled_by(plan.maps.get(str(value.name)))
 
     def by_channel(self, value: ir.Value, axis: int, channels: int) -> Distribution | None:
         """The distribution, if it was recorded along these channels."""

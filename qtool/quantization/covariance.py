@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from qtool.data.dataset import Dataset
 from qtool.graph.layers import Layer
 from qtool.graph.padding import same_pads
 from qtool.graph.query import attribute
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.resources import Resources
 from qtool.signature import Array
 
@@ -35,16 +34,15 @@ class Covariance:
 
 
 def covariances(
-    context: Context,
+    context: PlanningContext,
     layers: Sequence[Layer],
     dataset: Dataset,
-    threads: int | None,
-    op_libraries: Sequence[Path],
+    resources: Resources,
 ) -> Iterator[tuple[Layer, Covariance]]:
     """The matrices of a large model do not fit in memory together, so it takes several passes."""
     for chunk in _chunks(layers):
         sites = {layer.input: Site() for layer in chunk}
-        probe = Probe(context.model, sites, Resources(threads=threads, op_libraries=op_libraries))
+        probe = Probe(context.model, sites, resources)
         gatherers = {_key(layer): _Gatherer(layer) for layer in chunk}
         with progress.task("Measuring layers' inputs", len(dataset)) as advance:
             for batch in dataset.batches(1):

@@ -68,17 +68,17 @@ class Distribution:
         power: Array = self.variance + self.mean**2
         return power
 
-    def held_by(self, channel_map: ChannelMap | None) -> "Distribution":
+    def rescaled_by(self, channel_map: ChannelMap | None) -> "Distribution":
         if channel_map is None:
             return self
         return replace(
             self,
-            low=channel_map.hold(self.low),
-            high=channel_map.hold(self.high),
-            mean=channel_map.hold(self.mean),
+            low=channel_map.apply(self.low),
+            high=channel_map.apply(self.high),
+            mean=channel_map.apply(self.mean),
             variance=self.variance / np.square(channel_map.scale, dtype=np.float64),
             nonzero=np.where(channel_map.shift != 0, 1.0, self.nonzero),
-            reach=channel_map.hold(self.reach),
+            reach=channel_map.apply(self.reach),
             channel_map=channel_map,
         )
 
@@ -106,8 +106,8 @@ class Distribution:
         """
         ends, counts = self._tail_values
         found = []
-        for sign, held in zip((-1, 1), channel_map.hold(ends), strict=True):
-            sizes = np.maximum(sign * held.astype(np.float32), 0).ravel()
+        for sign, rescaled in zip((-1, 1), channel_map.apply(ends), strict=True):
+            sizes = np.maximum(sign * rescaled.astype(np.float32), 0).ravel()
             keys = np.maximum(sizes.view(np.int32), 0) >> _FINE_KEY_SHIFT
             sums = counts, counts * np.square(sizes, dtype=np.float64)
             passed, energy = (np.cumsum(np.bincount(keys.max() + 1 - keys, x)) for x in sums)

@@ -7,19 +7,19 @@ import onnx_ir as ir
 
 from qtool.errors import QtoolError
 from qtool.graph.scores import score_ranges
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.plan import Plan, Quantizer
 from qtool.quantization.ranges import covering, full_range, quantizer_for
 
 
-def plan_interface(context: Context, plan: Plan) -> None:
+def plan_interface(context: PlanningContext, plan: Plan) -> None:
     graph, options = context.model.graph, context.options
     plan.inputs = _quantizers(context, plan, graph.inputs, options.input_type, "input")
     plan.outputs = _quantizers(context, plan, graph.outputs, options.output_type, "output")
 
 
 def _quantizers(
-    context: Context, plan: Plan, values: Sequence[ir.Value], dtype: str, side: str
+    context: PlanningContext, plan: Plan, values: Sequence[ir.Value], dtype: str, side: str
 ) -> dict[str, Quantizer]:
     if dtype == "float":
         return {}

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from qtool.graph.layers import Layer, Weight
 from qtool.quantization.algorithms.rounding import round_to_nearest, weight_scales
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.formats import LayerFormats
 from qtool.quantization.plan import ChannelMap, Plan, WeightPlan
-from qtool.quantization.selection import Overrides, is_tame
+from qtool.quantization.selection import Overrides, is_safe_to_square
 from qtool.signature import Array
 
 # Smaller tables, as for positions, add their error to every token and save next to nothing.
@@ -21,7 +21,7 @@ _UNEVEN_COLUMNS = 2.0
 
 
 def plan_other_weights(
-    context: Context, plan: Plan, excluded: Mapping[ir.Node, str], overrides: Overrides
+    context: PlanningContext, plan: Plan, excluded: Mapping[ir.Node, str], overrides: Overrides
 ) -> None:
     """Runs after the layers have their weights, which a tied table shares."""
     constants = context.model.graph.initializers.values()
@@ -39,16 +39,18 @@ def plan_other_weights(
         plan.weights[weight.slot] = planned
 
 
-def _why_float(context: Context, weight: Weight, total: int) -> str:
+def _why_float(context: PlanningContext, weight: Weight, total: int) -> str:
     if context.target.other_weights.is_float:
         return f"the {context.options.target} target looks up float tables only"
     if weight.tensor.size < _LEAST_SHARE_OF_WEIGHTS * total or weight.inputs < _LEAST_WIDTH:
         return "a small table: int8 would save little"
-    is_usable = is_tame(weight.tensor.numpy())
+    is_usable = is_safe_to_square(weight.tensor.numpy())
     return "" if is_usable else "the table holds an infinity or NaN, or exceeds 1e15"
 
 
-def _quantized(context: Context, plan: Plan, weight: Weight, planned: WeightPlan) -> WeightPlan:
+def _quantized(
+    context: PlanningContext, plan: Plan, weight: Weight, planned: WeightPlan
+) -> WeightPlan:
     stored, rows = context.target.other_weights, weight.filters()
     planned.formats, planned.reason = LayerFormats(stored), "an embedding table"
     for layer in context.layers:

@@ -18,7 +18,7 @@ from qtool.graph.roles import UNBOUNDED, data_inputs, role_of, visible_bounds
 from qtool.graph.scores import score_ranges
 from qtool.quantization.algorithms.noise import decibels
 from qtool.quantization.chains import int8_chain
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.plan import ChannelMap, Plan, Quantizer, TensorPlan
 from qtool.quantization.ranges import (
@@ -35,8 +35,8 @@ _EVEN_CHANNELS_DB = 30.0
 _SCORE_DB = 25.0
 
 
-class Placement:
-    def __init__(self, context: Context, plan: Plan, excluded: Collection[ir.Node]) -> None:
+class RangePlacer:
+    def __init__(self, context: PlanningContext, plan: Plan, excluded: Collection[ir.Node]) -> None:
         self._context, self._plan, self._excluded = context, plan, excluded
         self._static = [layer for layer in context.layers if plan[layer].formats.is_static]
         self._codes = context.target.activations
@@ -76,30 +76,30 @@ class Placement:
         if not target.quantizes_results:
             self._share_skips(results)
 
-    def _held(self, value: ir.Value) -> Distribution | None:
-        return self._context.held(value, self._plan)
+    def _rescaled(self, value: ir.Value) -> Distribution | None:
+        return self._context.rescaled(value, self._plan)
 
     def _can_requantize(self, value: ir.Value, layer: Layer) -> bool:
-        held = self._held(value)
-        if held is None:
+        rescaled = self._rescaled(value)
+        if rescaled is None:
             self._keep_weights_only(layer, "its result held an infinity or NaN")
-        elif self._drowns(value, held, held.power[held.power > 0].min(initial=np.inf)):
+        elif self._drowns(value, rescaled, rescaled.power[rescaled.power > 0].min(initial=np.inf)):
             self._keep_weights_only(layer, "8 bits are too few for all the scores that it can give")
         return layer in self._static
 
     def _drowns_input(self, layer: Layer) -> bool:
         distribution = self._context.distribution(layer.input)
         assert distribution is not None
-        held = distribution.held_by(self._plan[layer].input_map)
-        return self._drowns(layer.input, held)
+        rescaled = distribution.rescaled_by(self._plan[layer].input_map)
+        return self._drowns(layer.input, rescaled)
 
-    def _drowns(self, value: ir.Value, held: Distribution, weakest: float = np.inf) -> bool:
+    def _drowns(self, value: ir.Value, rescaled: Distribution, weakest: float = np.inf) -> bool:
         """Whether the range that a score needs is too coarse for what calibration saw."""
         if (needed := self._needed.get(value)) is None:
             return False
-        signal = min(float(held.variance.mean()), weakest)
+        signal = min(float(rescaled.variance.mean()), weakest)
         return (
-            decibels(signal / rounding_noise(covering((0, 0), needed, held), self._codes))
+            decibels(signal / rounding_noise(covering((0, 0), needed, rescaled), self._codes))
             < _SCORE_DB
         )
 
@@ -151,46 +151,48 @@ class Placement:
         assert distribution is not None
         readers = [x for x in self._static if x.input is layer.input and x.node not in self._direct]
         shared = self._plan[readers[0]].input
-        held = distribution.held_by(self._plan[layer].input_map)
-        return shared or self._quantizer(self._range(held, readers), layer.input, held)
+        rescaled = distribution.rescaled_by(self._plan[layer].input_map)
+        return shared or self._quantizer(self._range(rescaled, readers), layer.input, rescaled)
 
     def _quantize(self, value: ir.Value, *, is_result: bool = False) -> Quantizer:
         name = str(value.name)
         if name not in self._plan.tensors:
-            held = self._held(value)
-            assert held is not None
+            rescaled = self._rescaled(value)
+            assert rescaled is not None
             bounds = visible_bounds(value)
             if self._context.options.method == "auto" and is_result and self._leaves_int8(value):
                 # Rare large values, such as a detector's few confident scores, are what counts.
-                low, high = np.clip(full_range(held), *bounds).tolist()
+                low, high = np.clip(full_range(rescaled), *bounds).tolist()
             else:
-                low, high = self._range(held, self._readers(value), bounds)
+                low, high = self._range(rescaled, self._readers(value), bounds)
             self._plan.tensors[name] = TensorPlan(
-                self._quantizer((low, high), value, held), is_result
+                self._quantizer((low, high), value, rescaled), is_result
             )
         return self._plan.tensors[name].quantizer
 
-    def _range(self, held: Distribution, readers: list[Layer], bounds: Range = UNBOUNDED) -> Range:
+    def _range(
+        self, rescaled: Distribution, readers: list[Layer], bounds: Range = UNBOUNDED
+    ) -> Range:
         return choose_range(
-            held,
+            rescaled,
             self._codes,
             self._context.options,
-            importance=self._importance(held, readers),
+            importance=self._importance(rescaled, readers),
             bounds=bounds,
         )
 
-    def _importance(self, held: Distribution, readers: list[Layer]) -> Array | None:
+    def _importance(self, rescaled: Distribution, readers: list[Layer]) -> Array | None:
         """A channel's error counts at its original scale, and as its readers weigh it."""
-        weights = np.ones(held.channels)
+        weights = np.ones(rescaled.channels)
         if readers and all(self._context.input_of(layer) for layer in readers):
             gains = [self._context.gain_of(layer) for layer in readers]
             weights = np.sum([gain / max(gain.sum(), 1e-30) for gain in gains], axis=0)
-        if held.channel_map is not None:
-            weights = weights * np.square(held.channel_map.scale, dtype=np.float64)
+        if rescaled.channel_map is not None:
+            weights = weights * np.square(rescaled.channel_map.scale, dtype=np.float64)
         return weights if weights.any() else None
 
-    def _quantizer(self, chosen: Range, value: ir.Value, held: Distribution) -> Quantizer:
-        return quantizer_for(*covering(chosen, self._needed.get(value), held), self._codes)
+    def _quantizer(self, chosen: Range, value: ir.Value, rescaled: Distribution) -> Quantizer:
+        return quantizer_for(*covering(chosen, self._needed.get(value), rescaled), self._codes)
 
     def _readers(self, value: ir.Value) -> list[Layer]:
         return [self._direct[node] for node in value.consumers() if node in self._direct]
@@ -208,6 +210,6 @@ class Placement:
             if add is None or add in self._excluded or str(add.name) in self._plan.int8_nodes:
                 continue
             skip = other_input(add, value)
-            if skip is not None and self._held(skip) is not None:
+            if skip is not None and self._rescaled(skip) is not None:
                 self._quantize(skip)
                 self._plan.int8_nodes.add(str(add.name))

@@ -53,14 +53,14 @@ class ChannelMap:
             offsets.astype(np.float16).astype(np.float32),
         )
 
-    def hold(self, original: Array) -> Array:
+    def apply(self, original: Array) -> Array:
         """For values with channels on the last axis."""
-        held: Array = (original - self.shift) / self.scale
-        return held
+        rescaled: Array = (original - self.shift) / self.scale
+        return rescaled
 
 
 @dataclass(frozen=True)
-class Weights:
+class QuantizedWeights:
     codes: Array
     """int8 filters with the axes (group, output, input, tap)."""
     scale: Array
@@ -89,7 +89,7 @@ class WeightPlan:
     """Nothing before the layer could absorb `input_map`, so operators in front of it apply it."""
     input: Quantizer | None = None
     """With a range for each row, this rounds the rows once they are divided by their steps."""
-    weights: Weights | None = None
+    weights: QuantizedWeights | None = None
     bias: Array | None = None
 
 

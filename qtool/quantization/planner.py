@@ -9,17 +9,17 @@ from qtool.quantization.algorithms import rounding
 from qtool.quantization.algorithms.byte_inputs import use_byte_inputs
 from qtool.quantization.algorithms.equalisation import equalise
 from qtool.quantization.algorithms.smoothing import smooth
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.interface import plan_interface
 from qtool.quantization.other_weights import plan_other_weights
-from qtool.quantization.placement import Placement
-from qtool.quantization.plan import Plan, WeightPlan, Weights
+from qtool.quantization.placement import RangePlacer
+from qtool.quantization.plan import Plan, QuantizedWeights, WeightPlan
 from qtool.quantization.rows import quantizer_by_origin
 from qtool.quantization.selection import Overrides, left_out, select_layers
 from qtool.signature import Array
 
 
-def check_options(context: Context) -> None:
+def check_options(context: PlanningContext) -> None:
     """Refuse what cannot work, before any slow step."""
     options, target = context.options, context.target
     for flag, is_set in (
@@ -34,7 +34,7 @@ def check_options(context: Context) -> None:
 
 
 def make_plan(
-    context: Context,
+    context: PlanningContext,
     overrides: Overrides | None = None,
     *,
     weight_share: float = 1.0,
@@ -46,14 +46,14 @@ def make_plan(
     if context.calibration is not None:
         use_byte_inputs(context, plan)
         _rescale(context, plan, overrides, weight_share)
-        Placement(context, plan, excluded).place()
+        RangePlacer(context, plan, excluded).place()
     for layer in context.layers:
         planned = plan[layer]
         if planned.formats.is_by_row and planned.input is None:  # no statistics have chosen one
             planned.input = quantizer_by_origin(layer.input, planned.formats.input)
     plan_interface(context, plan)
     if with_weights:
-        shared: dict[object, Weights] = {}
+        shared: dict[object, QuantizedWeights] = {}
         with progress.task("Quantizing weights", len(context.layers)) as advance:
             for layer in context.layers:
                 if not plan[layer].formats.weights.is_float:
@@ -65,7 +65,9 @@ def make_plan(
     return plan
 
 
-def _rescale(context: Context, plan: Plan, overrides: Overrides, weight_share: float) -> None:
+def _rescale(
+    context: PlanningContext, plan: Plan, overrides: Overrides, weight_share: float
+) -> None:
     options = context.options
     rescalable = {
         node: layer
@@ -94,7 +96,10 @@ def scales_for(layer: Layer, planned: WeightPlan, filters: Array, bias: Array | 
 
 
 def _quantize_parameters(
-    context: Context, layer: Layer, layer_plan: WeightPlan, shared: dict[object, Weights]
+    context: PlanningContext,
+    layer: Layer,
+    layer_plan: WeightPlan,
+    shared: dict[object, QuantizedWeights],
 ) -> None:
     filters, bias = rounding.mapped_parameters(layer, layer_plan)
     scale = scales_for(layer, layer_plan, filters, bias)
@@ -105,5 +110,5 @@ def _quantize_parameters(
     layer_plan.weights, layer_plan.bias = shared[key, maps], bias
     source = context.typical_input_of(layer)
     if context.options.bias_correction and source is not None and layer.takes_correction:
-        mean = source.held_by(layer_plan.input_map).mean
+        mean = source.rescaled_by(layer_plan.input_map).mean
         layer_plan.bias = rounding.corrected_bias(filters, bias, layer_plan.weights, mean)

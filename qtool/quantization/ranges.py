@@ -38,13 +38,13 @@ def full_range(distribution: Distribution) -> Range:
     return min(float(low.min()), 0.0), max(float(high.max()), 0.0)
 
 
-def covering(chosen: Range, needed: Range | None, held: Distribution) -> Range:
-    """Widened to an interval of the original tensor, which `held` may have rescaled."""
+def covering(chosen: Range, needed: Range | None, rescaled: Distribution) -> Range:
+    """Widened to an interval of the original tensor, which a channel map may have changed."""
     if needed is None:
         return chosen
     ends = np.array(needed)[:, None]
-    if held.channel_map is not None:
-        ends = held.channel_map.hold(ends)
+    if rescaled.channel_map is not None:
+        ends = rescaled.channel_map.apply(ends)
     return min(chosen[0], float(ends.min())), max(chosen[1], float(ends.max()))
 
 

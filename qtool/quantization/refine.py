@@ -1,10 +1,8 @@
 """`--effort high`: better plans from the samples themselves, and a measured choice among them."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +14,7 @@ from qtool.graph.randomness import repeatable, seeded
 from qtool.graph.save import open_in_ort, open_unsaturated
 from qtool.quantization.algorithms import compensation, rounding
 from qtool.quantization.algorithms.noise import decibels
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.covariance import Covariance, covariances
 from qtool.quantization.emit import emit
 from qtool.quantization.plan import Plan
@@ -43,15 +41,12 @@ class _Candidate(NamedTuple):
 
 
 def refine(
-    context: Context,
+    context: PlanningContext,
     dataset: Dataset,
-    overrides: Overrides | None = None,
-    *,
-    threads: int | None = None,
-    op_libraries: Sequence[Path] = (),
+    overrides: Overrides,
+    resources: Resources,
 ) -> Plan:
     """The default plan competes too, so the result is never worse on these samples."""
-    overrides = overrides or {}
     rounded = make_plan(context, overrides, weight_share=_WEIGHT_NOISE_LEFT)
     candidates = [_Candidate("compensated rounding", rounded)]
     if wider := _all_dynamic(context, rounded, overrides):
@@ -75,7 +70,7 @@ def refine(
     return max(candidates, key=merit).plan
 
 
-def _all_dynamic(context: Context, plan: Plan, overrides: Overrides) -> Overrides | None:
+def _all_dynamic(context: PlanningContext, plan: Plan, overrides: Overrides) -> Overrides | None:
     """Tried only on a model that has dynamic layers already, so that a static one stays so."""
     has_dynamic = any(plan[layer].formats.is_by_row for layer in context.layers)
     if context.options.activations != "auto" or not has_dynamic:
@@ -91,7 +86,7 @@ def _can_compensate(layer: Layer) -> bool:
     return layer.takes_correction and inputs * taps <= _MAX_DEPTH
 
 
-def _compensate(context: Context, plan: Plan, layer: Layer, covariance: Covariance) -> None:
+def _compensate(context: PlanningContext, plan: Plan, layer: Layer, covariance: Covariance) -> None:
     layer_plan = plan[layer]
     if layer_plan.weights is None:
         return
@@ -104,9 +99,9 @@ def _compensate(context: Context, plan: Plan, layer: Layer, covariance: Covarian
         return np.repeat(channels, taps).reshape(groups, -1)
 
     mean, matrix = covariance.mean, covariance.matrix
-    if (held := layer_plan.input_map) is not None:
-        factor = 1 / by_position(held.scale)
-        mean = (mean - by_position(held.shift)) * factor
+    if (rescaled := layer_plan.input_map) is not None:
+        factor = 1 / by_position(rescaled.scale)
+        mean = (mean - by_position(rescaled.shift)) * factor
         matrix = matrix * factor[:, :, None] * factor[:, None, :]
     matrix = compensation.regularised(matrix, covariance.rows)
     scale = scales_for(layer, layer_plan, filters, bias)
@@ -123,10 +118,13 @@ class _Judge:
     """Measures plans against the float model's outputs, or an even part of very large ones."""
 
     def __init__(
-        self, context: Context, dataset: Dataset, threads: int | None, op_libraries: Sequence[Path]
+        self,
+        context: PlanningContext,
+        dataset: Dataset,
+        resources: Resources,
     ) -> None:
         self._context, self._dataset = context, dataset
-        self._resources = Resources(threads=threads, op_libraries=op_libraries)
+        self._resources = resources
         model = repeatable(context.model)
         self._seeded = partial(seeded, model=model)
         session = open_in_ort(model, resources=self._resources)

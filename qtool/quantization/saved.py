@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from qtool.errors import QtoolError, some_of, suggestion
 from qtool.files import write_atomically
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.formats import Treatment
 from qtool.quantization.options import QuantizeOptions
 from qtool.quantization.plan import Plan
@@ -55,9 +55,9 @@ class SavedPlan:
         exclude = tuple(dict.fromkeys((*self.options.exclude, *given.exclude)))
         return replace(replace(self.options, **_changed(given)), exclude=exclude)
 
-    def check_layers(self, context: Context) -> None:
+    def check_layers(self, context: PlanningContext) -> None:
         """Quick, so that the wrong model is refused before it is calibrated."""
-        bare = Context(context.model, None, QuantizeOptions())
+        bare = PlanningContext(context.model, None, QuantizeOptions())
         found = {x.name: x.op_type for x in make_plan(bare, with_weights=False).nodes()}
         new = [name for name in found if name not in self.layers]
         gone = [name for name in self.layers if name not in found]
@@ -80,7 +80,7 @@ class SavedPlan:
                 "the plan's layers, or leave --plan out and save a new one."
             )
 
-    def check_followed(self, context: Context, plan: Plan) -> None:
+    def check_followed(self, context: PlanningContext, plan: Plan) -> None:
         excluded = {node.name for node in left_out(context)}
         for layer in plan.nodes():
             wanted = self.layers[layer.name].treatment

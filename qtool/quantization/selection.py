@@ -12,7 +12,7 @@ from qtool.graph.layers import Layer, Slot
 from qtool.graph.lengths import length_deciders
 from qtool.graph.operators import LAYER_OPS
 from qtool.graph.query import is_constant, is_op
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.formats import LayerFormats, Treatment
 from qtool.quantization.plan import Plan, WeightPlan
 from qtool.signature import Array
@@ -22,9 +22,10 @@ Overrides = Mapping[str, tuple[Treatment, str]]
 
 _LEAST_REPORTED_WEIGHTS = 256
 _BOTH_COMPUTED = "both factors are computed at run time"
+_UNSEEN = "calibration did not see its input"
 
 
-def left_out(context: Context) -> dict[ir.Node, str]:
+def left_out(context: PlanningContext) -> dict[ir.Node, str]:
     """The nodes that stay float whatever a search or a saved plan asks, with the reason."""
     nodes, options = list(context.model.graph.all_nodes()), context.options
     # Nodes without weights follow the layers around them.
@@ -44,7 +45,7 @@ def left_out(context: Context) -> dict[ir.Node, str]:
 
 
 def select_layers(
-    context: Context, plan: Plan, excluded: Mapping[ir.Node, str], overrides: Overrides
+    context: PlanningContext, plan: Plan, excluded: Mapping[ir.Node, str], overrides: Overrides
 ) -> None:
     for layer in context.layers:
         formats, reason = _first_formats(context, layer, excluded, overrides)
@@ -76,12 +77,12 @@ def _matches(pattern: str, nodes: list[ir.Node], flag: str) -> list[ir.Node]:
 
 
 def _first_formats(
-    context: Context, layer: Layer, excluded: Mapping[ir.Node, str], overrides: Overrides
+    context: PlanningContext, layer: Layer, excluded: Mapping[ir.Node, str], overrides: Overrides
 ) -> tuple[LayerFormats, str]:
     if layer.node in excluded:
         return LayerFormats(), excluded[layer.node]
     bias = layer.bias()
-    if not all(map(is_tame, [layer.tensor.numpy(), *([] if bias is None else [bias])])):
+    if not all(map(is_safe_to_square, [layer.tensor.numpy(), *([] if bias is None else [bias])])):
         return LayerFormats(), "its weights hold an infinity or NaN, or exceed 1e15"
     wanted, reason = overrides.get(layer.name, (None, ""))
     weight_only, dynamic = context.formats(layer), context.formats(layer, context.dynamic)
@@ -92,7 +93,9 @@ def _first_formats(
     can_be_dynamic = context.allows(layer, context.dynamic)
     if context.calibration is None or str(layer.input.name) not in context.calibration.tensors:
         is_dynamic = can_be_dynamic and context.options.activations != "static"
-        reason = "calibration did not see its input" if context.calibration else "no calibration data"
+        reason = (
+            "calibration did not see its input" if context.calibration else "no calibration data"
+        )
         return dynamic if is_dynamic else weight_only, reason
     if context.distribution(layer.input) is None:
         return weight_only, "its input held an infinity or NaN"
@@ -103,7 +106,7 @@ def _first_formats(
     return context.formats(layer, context.target.activations), reason or "calibrated ranges"
 
 
-def _macs(context: Context, layer: Layer) -> int:
+def _macs(context: PlanningContext, layer: Layer) -> int:
     """From the calibration where there is one, else from the declared shapes."""
     counted, channels = layer.input, layer.inputs
     if not (layer.reads_rows or layer.operator.scatters):
@@ -148,6 +151,6 @@ def _unsupported(node: ir.Node) -> WeightPlan | None:
     return WeightPlan(node.op_type, LayerFormats(), reason, count)
 
 
-def is_tame(weights: Array) -> bool:
+def is_safe_to_square(weights: Array) -> bool:
     """Whether squares and sums of these stay finite in float32."""
     return bool(weights.min() > -1e15 and weights.max() < 1e15)

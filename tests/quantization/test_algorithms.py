@@ -4,11 +4,14 @@ import pytest
 from qtool.quantization.algorithms.compensation import regularised, round_compensated
 from qtool.quantization.algorithms.rounding import round_to_nearest, weight_scales
 from qtool.quantization.pairs import can_saturate, pair_positions
+from qtool.quantization.targets import CALIBRATED, INT8_WEIGHTS, TARGETS
 from tests.engine.models import oracle, parse
 from tests.quantization.kinds import KINDS, SAME, images, rows, tokens
 from tests.quantization.kit import kernel, matrix, normal, quantized
 
 SHAPES = [(1, 5, 8, 1), (1, 4, 3, 9), (2, 3, 5, 4), (3, 2, 1, 9), (1, 2, 7, 1)]
+
+PAIR_SAFE = TARGETS["cpu"].integer_weights
 
 
 @pytest.mark.parametrize(
@@ -24,7 +27,7 @@ def test_rescaling_repairs_uneven_channels_on_new_samples(tmp_path, name):
     model, data = KINDS[name]()
     shape = data["x"].shape[1:]
     data, fresh = {"x": normal(128, *shape, seed=1)}, {"x": normal(64, *shape, seed=2)}
-    plain = quantized(tmp_path, model, data, rescale=False).sqnr_db(fresh)
+    plain = quantized(tmp_path, model, data, rescale=False, allow_collapse=True).sqnr_db(fresh)
     assert quantized(tmp_path, model, data).sqnr_db(fresh) > max(plain + 8, 28)
 
 
@@ -97,17 +100,17 @@ def test_no_rounding_lets_a_pair_saturate(shape, seed):
     depth = shape[2] * shape[3]
     inputs = normal(shape[0], 50, 1, seed=seed) + normal(shape[0], 50, depth, seed=seed, std=0.05)
     covariance = regularised(inputs.swapaxes(1, 2) @ inputs / 50, 10**6)
-    scale = weight_scales(filters, pair_safe=True, per_channel=True)
-    assert not can_saturate(round_to_nearest(filters, scale).codes)
-    assert not can_saturate(round_compensated(filters, scale, covariance, pair_safe=True).codes)
-    full_range = weight_scales(filters, pair_safe=False, per_channel=True)
-    assert can_saturate(round_to_nearest(filters, full_range).codes)
+    scale = weight_scales(filters, PAIR_SAFE)
+    assert not can_saturate(round_to_nearest(filters, scale, INT8_WEIGHTS).codes)
+    assert not can_saturate(round_compensated(filters, scale, covariance, PAIR_SAFE).codes)
+    full_range = weight_scales(filters, INT8_WEIGHTS, CALIBRATED)
+    assert can_saturate(round_to_nearest(filters, full_range, INT8_WEIGHTS).codes)
 
 
 def test_a_very_deep_filter_cannot_overflow_int32():
     filters = np.ones((1, 1, 200_000, 1), np.float32)
-    scale = weight_scales(filters, pair_safe=False, per_channel=True)
-    assert 255 * round_to_nearest(filters, scale).codes.sum(dtype=np.int64) < 2**30
+    scale = weight_scales(filters, INT8_WEIGHTS, CALIBRATED)
+    assert 255 * round_to_nearest(filters, scale, INT8_WEIGHTS).codes.sum(dtype=np.int64) < 2**30
 
 
 @pytest.mark.parametrize("effort", ["default", "high"])

@@ -121,6 +121,6 @@ def test_the_ends_of_rows_are_predicted_from_histograms():
     statistics.observe(x)
     held = ChannelMap(np.linspace(2, 1, 64, dtype=np.float32), np.full(64, 0.5, np.float32))
     predicted = Distribution.of(statistics).ends_of_groups(len(x), held)
-    actual = np.array([held.hold(x).min(1), held.hold(x).max(1)])
+    actual = np.array([held.apply(x).min(1), held.hold(x).max(1)])
     powers = (np.mean(ends**2, axis=1) for ends in (predicted, actual))
     np.testing.assert_allclose(*powers, rtol=0.3)

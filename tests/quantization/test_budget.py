@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from qtool.quantization.budget import Movable, Search
-from qtool.quantization.plan import Treatment
 
 
 def layer(name, macs, noise):
-    return Movable(str(name), Treatment.STATIC, int(macs), int(macs), noise, 0.0, False)
+    return Movable(str(name), "static", int(macs), int(macs), noise, 0.0, False)
 
 
 def search(layers, allowed, true_noises=None, least_share=None):
@@ -48,7 +47,7 @@ def test_many_layers_take_few_trials():
 
 def test_cheap_layers_do_not_ride_along_with_the_culprit():
     layers = [layer("culprit", 10_000, 100), *(layer(i, 1, 0.1) for i in range(20))]
-    assert search(layers, 5)[0] == {"culprit": Treatment.FLOAT}
+    assert search(layers, 5)[0] == {"culprit": "float"}
 
 
 def test_a_layer_that_only_seemed_guilty_is_returned():

@@ -67,7 +67,7 @@ def test_an_unvisited_branch_gets_no_static_range(tmp_path, options, treatment):
     model, data = KINDS["both_branches_of_an_if"]()
     result = quantized(tmp_path, model, data | {"flag": np.ones(N, bool)}, **options)
     treatments = {layer.reason: layer.treatment for layer in result.layers.values()}
-    assert treatments["no calibration sample reached it"] == treatment
+    assert treatments["calibration did not see its input"] == treatment
     assert result.sqnr_db(data | {"flag": np.zeros(N, bool)}) > 30
 
 

@@ -5,6 +5,7 @@ from qtool.calibration.statistics import TensorStatistics
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.options import QuantizeOptions
 from qtool.quantization.ranges import choose_range, quantizer_for
+from qtool.quantization.targets import CALIBRATED
 
 VALUES = np.random.default_rng(0).laplace(size=(250_000, 4)).astype(np.float32)
 
@@ -13,11 +14,13 @@ def chosen(values, method, **options):
     statistics = TensorStatistics.suited_to(values, -1)
     for part in np.array_split(values, 10):
         statistics.observe(part)
-    return choose_range(Distribution.of(statistics), QuantizeOptions(method=method, **options))
+    return choose_range(
+        Distribution.of(statistics), CALIBRATED, QuantizeOptions(method=method, **options)
+    )
 
 
 def error(values, low, high):
-    quantizer = quantizer_for(low, high, "uint8")
+    quantizer = quantizer_for(low, high, CALIBRATED)
     rounded = np.rint(values / quantizer.scale) * quantizer.scale
     return np.mean((rounded.clip(*quantizer.bounds) - values) ** 2)
 

@@ -5,14 +5,14 @@ import onnx_ir as ir
 
 from qtool.graph.layers import Layer
 from qtool.graph.query import attribute, channel_vector, is_constant, is_op, rank
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.plan import ByteInput, ChannelMap, Plan, Quantizer
 from qtool.signature import Array
 
 _MAX_PADDED_CHANNELS = 8  # each is padded by a node of its own
 
 
-def use_byte_inputs(context: Context, plan: Plan) -> None:
+def use_byte_inputs(context: PlanningContext, plan: Plan) -> None:
     codes = context.target.activations
     if codes.dtype != "uint8":
         return

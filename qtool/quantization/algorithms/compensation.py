@@ -8,7 +8,7 @@ import numpy as np
 
 from qtool.quantization.formats import Format
 from qtool.quantization.pairs import PAIR_LIMIT, pair_positions
-from qtool.quantization.plan import Weights
+from qtool.quantization.plan import QuantizedWeights
 from qtool.signature import Array
 
 _BLOCK = 64
@@ -31,7 +31,9 @@ def regularised(covariance: Array, rows: int) -> Array:
     return matrix
 
 
-def round_compensated(filters: Array, scale: Array, matrix: Array, stored: Format) -> Weights:
+def round_compensated(
+    filters: Array, scale: Array, matrix: Array, stored: Format
+) -> QuantizedWeights:
     groups, outputs, _, _ = filters.shape
     # The loudest inputs go first, while many others can still make up for them.
     order = np.argsort(np.einsum("gkk->k", matrix), kind="stable")
@@ -56,7 +58,7 @@ def round_compensated(filters: Array, scale: Array, matrix: Array, stored: Forma
                 code = code.clip(-PAIR_LIMIT - codes[:, partner], PAIR_LIMIT - codes[:, partner])
             codes[:, k], errors[:, k] = code, exact[:, k] - code
     restored = codes.astype(stored.dtype)[:, np.argsort(order)].swapaxes(1, 2)
-    return Weights(restored.reshape(filters.shape), scale)
+    return QuantizedWeights(restored.reshape(filters.shape), scale)
 
 
 def _earlier_partners(shape: tuple[int, ...], order: Array) -> dict[int, list[int]]:

@@ -16,7 +16,7 @@ from qtool.graph.operators import Role, operator_of
 from qtool.graph.query import attribute, is_constant, is_op, rank
 from qtool.graph.roles import clamp_bounds, role_of
 from qtool.quantization.algorithms.noise import NoiseModel, Reader, gain_db
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.plan import Plan
 
 _LEAST_GAIN_DB = 0.5
@@ -35,7 +35,7 @@ class _Stream:
 
 
 def equalise(
-    context: Context, plan: Plan, rescalable: Mapping[ir.Node, Layer], share: float
+    context: PlanningContext, plan: Plan, rescalable: Mapping[ir.Node, Layer], share: float
 ) -> None:
     """`rescalable` are the layers whose weights may change, by node and by bias Add."""
     seen: set[ir.Value] = set()
@@ -47,7 +47,7 @@ def equalise(
                 _rescale(context, plan, stream, share)
 
 
-def _rescale(context: Context, plan: Plan, stream: _Stream, weight_share: float) -> None:
+def _rescale(context: PlanningContext, plan: Plan, stream: _Stream, weight_share: float) -> None:
     inputs = [context.typical_input_of(layer) for layer in stream.readers]
     readers = [
         Reader.of(layer, d, context.gain_of(layer))

@@ -88,7 +88,7 @@ class NoiseModel:
         return self.choice(ChannelMap.identity(len(self._gain)))
 
     def best(self, *, shift: bool = False, ceiling: float | None = None) -> Choice:
-        """With `ceiling`, no held value may pass it and no channel shrink: see equalisation."""
+        """With `ceiling`, no rescaled value may pass it and no channel shrink: see equalisation."""
         stacked = self._ranges
         offsets = self._centres if shift else np.zeros(len(self._gain))
         offsets = ChannelMap.near(np.ones(len(offsets)), offsets).shift
@@ -110,7 +110,7 @@ class NoiseModel:
 
     def _step_power(self, tensor: int, channel_map: ChannelMap) -> float:
         """The mean square of the step between two codes."""
-        low, high = channel_map.hold(self._ranges[tensor])
+        low, high = channel_map.apply(self._ranges[tensor])
         return float((high.max(initial=0) - low.min(initial=0)) / self._codes.steps) ** 2
 
     def _candidates(self, ranges: Array) -> Iterator[Array]:

@@ -18,7 +18,7 @@ from qtool.graph.query import (
     rank,
     sole_consumer,
 )
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.plan import ChannelMap, Plan
 from qtool.signature import Array
 
@@ -51,7 +51,7 @@ def apply_map(plan: Plan, layers: list[Layer], channel_map: ChannelMap, norm: No
     gain, offset = (_vector(slot, len(ones)) for slot in (norm.gain, norm.offset))
     assert gain is not None
     plan.constants[str(norm.gain[0].name), norm.gain[1]] = gain / absorbed.scale
-    plan.constants[str(norm.offset[0].name), norm.offset[1]] = absorbed.hold(
+    plan.constants[str(norm.offset[0].name), norm.offset[1]] = absorbed.apply(
         np.zeros_like(ones) if offset is None else offset
     )
     for skip in norm.skips:
@@ -62,7 +62,7 @@ def _vector(slot: _Slot, channels: int) -> Array | None:
     return channel_vector(input_at(*slot), channels, -1, rank(slot[0].outputs[0]) or 1)
 
 
-def norm_before(context: Context, plan: Plan, layers: list[Layer]) -> Norm | None:
+def norm_before(context: PlanningContext, plan: Plan, layers: list[Layer]) -> Norm | None:
     value, channels = layers[0].input, layers[0].inputs
     nodes, tensors = {layer.node for layer in layers}, [value]
     # Exporters flatten the tokens before a Gemm; the channels stay last.

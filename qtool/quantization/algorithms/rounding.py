@@ -5,7 +5,7 @@ import numpy as np
 from qtool.graph.layers import Layer
 from qtool.quantization.formats import FLOAT, Format, Granularity
 from qtool.quantization.pairs import largest_pair_sums
-from qtool.quantization.plan import WeightPlan, Weights
+from qtool.quantization.plan import QuantizedWeights, WeightPlan
 from qtool.signature import Array
 
 # The bias and the sum of products each get a little under half of int32.
@@ -23,7 +23,7 @@ def mapped_parameters(layer: Layer, layer_plan: WeightPlan) -> tuple[Array, Arra
         filters = filters * source.scale.reshape(groups, 1, -1, 1)
     if (result := layer_plan.output_map) is not None:
         if bias is not None or result.shift.any():
-            bias = result.hold(np.zeros(layer.outputs) if bias is None else bias)
+            bias = result.apply(np.zeros(layer.outputs) if bias is None else bias)
         if (result.scale != 1).any():
             filters = filters / result.scale.reshape(groups, -1, 1, 1)
     return filters, bias
@@ -63,12 +63,14 @@ def weight_scales(
     )
 
 
-def round_to_nearest(filters: Array, scale: Array, stored: Format) -> Weights:
+def round_to_nearest(filters: Array, scale: Array, stored: Format) -> QuantizedWeights:
     steps = filters / (scale.reshape(*filters.shape[:2], 1, 1) if scale.ndim else scale)
-    return Weights(np.rint(steps, out=steps).astype(stored.dtype), scale)
+    return QuantizedWeights(np.rint(steps, out=steps).astype(stored.dtype), scale)
 
 
-def corrected_bias(filters: Array, bias: Array | None, weights: Weights, mean: Array) -> Array:
+def corrected_bias(
+    filters: Array, bias: Array | None, weights: QuantizedWeights, mean: Array
+) -> Array:
     """Takes away the constant part of the weights' error: its response to the input's mean."""
     error = weights.dequantized()
     error -= filters

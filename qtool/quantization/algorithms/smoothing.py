@@ -18,7 +18,7 @@ from qtool.quantization.algorithms.noise import (
     gain_db,
 )
 from qtool.quantization.algorithms.norms import Norm, apply_map, norm_before
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.plan import Plan
 from qtool.quantization.targets import BY_CALL, BY_ROW
 
@@ -34,7 +34,11 @@ _ROWS_AMONG_CONVS_COST_DB = 8.0
 
 
 def smooth(
-    context: Context, plan: Plan, frozen: Collection[str], decided: Collection[str], share: float
+    context: PlanningContext,
+    plan: Plan,
+    frozen: Collection[str],
+    decided: Collection[str],
+    share: float,
 ) -> None:
     """`frozen` layers keep their input as it is, and `decided` ones their treatment."""
     mostly_convs = 2 * sum(layer.reads_rows for layer in context.layers) <= len(context.layers)
@@ -73,7 +77,12 @@ class _Group:
     """Layers that share one map of their input's channels, unless `is_fixed` has settled it."""
 
     def __init__(
-        self, context: Context, plan: Plan, layers: list[Layer], is_fixed: bool, share: float
+        self,
+        context: PlanningContext,
+        plan: Plan,
+        layers: list[Layer],
+        is_fixed: bool,
+        share: float,
     ) -> None:
         self._plan, self._layers, self._is_fixed, self._share = plan, layers, is_fixed, share
         self._context, self._plans = context, [plan[layer] for layer in layers]
@@ -119,11 +128,11 @@ class _Group:
     def _best(self, model: NoiseModel) -> Choice:
         if not self._is_fixed:
             return _choose(model, self._layers, self._norm)
-        held = self._plans[0].input_map
-        return model.choice(held) if held else model.unchanged
+        rescaled = self._plans[0].input_map
+        return model.choice(rescaled) if rescaled else model.unchanged
 
 
-def _groups(context: Context, plan: Plan) -> list[list[Layer]]:
+def _groups(context: PlanningContext, plan: Plan) -> list[list[Layer]]:
     """Integer layers that share an input or a weight, so that each is quantized once."""
     group_of: dict[object, list[Layer]] = {}
     for layer in context.layers:
@@ -143,7 +152,7 @@ def _choose(model: NoiseModel, layers: list[Layer], norm: Norm | None) -> Choice
     mul_cost = 0.0 if free_scale else _MUL_BEFORE_CONV_COST_DB if has_conv else _MUL_COST_DB
     plain = model.unchanged
     options = [(0.0, plain), (mul_cost, model.best())]
-    # Padding is zero in the held tensor, and a stacked weight has no bias to undo a shift.
+    # Padding is zero in the rescaled tensor, and a stacked weight has no bias to undo a shift.
     if not has_conv and all(layer.has_output_channels for layer in layers):
         options.append((mul_cost + (0.0 if free_shift else _SUB_COST_DB), model.best(shift=True)))
     return max(options, key=lambda option: gain_db(plain, option[1]) - option[0])[1]

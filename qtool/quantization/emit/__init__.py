@@ -5,14 +5,14 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor
 from qtool.graph.layers import find_layers, find_other_weights
 from qtool.graph.shapes import forget_shapes
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit.layers import LayerWriter
 from qtool.quantization.emit.metadata import write_metadata
 from qtool.quantization.emit.tensors import TensorWriter
 from qtool.quantization.plan import Plan
 
 
-def emit(context: Context, plan: Plan) -> ir.Model:
+def emit(context: PlanningContext, plan: Plan) -> ir.Model:
     model = context.model.clone()
     editor = Editor(model)
     layers, others = find_layers(model), find_other_weights(model)

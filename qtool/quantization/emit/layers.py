@@ -9,7 +9,7 @@ from qtool.graph.edit import Editor
 from qtool.graph.layers import Layer, Weight
 from qtool.graph.query import rank
 from qtool.quantization.emit.tensors import Codes, TensorWriter
-from qtool.quantization.plan import Plan, WeightPlan, Weights
+from qtool.quantization.plan import Plan, QuantizedWeights, WeightPlan
 from qtool.quantization.targets import Target
 from qtool.signature import Array
 
@@ -218,7 +218,7 @@ class LayerWriter:
             ),
         )
 
-    def _table(self, weights: Weights, name: str) -> ir.Value:
+    def _table(self, weights: QuantizedWeights, name: str) -> ir.Value:
         return self._once(weights, "table", name, weights.codes[0, :, :, 0])
 
     def _int32_bias(self, layer: Layer, layer_plan: WeightPlan) -> Codes:
@@ -237,7 +237,7 @@ class LayerWriter:
             constant(f"{name}_zero_point", np.zeros(scale.shape, np.int32)),
         )
 
-    def _once(self, weights: Weights, part: str, name: str, data: Array) -> ir.Value:
+    def _once(self, weights: QuantizedWeights, part: str, name: str, data: Array) -> ir.Value:
         if (id(weights), part) not in self._stored:
             self._stored[id(weights), part] = self._editor.constant(f"{name}_{part}", data)
         return self._stored[id(weights), part]

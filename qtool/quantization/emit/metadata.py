@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import onnx_ir as ir
 
-from qtool.quantization.context import Context
+from qtool.quantization.context import PlanningContext
 from qtool.quantization.plan import MAP_STEPS_PER_OCTAVE, ChannelMap, Plan
 
 _MAPS_KEY = "qtool.channel_maps"
@@ -17,7 +17,7 @@ _WEIGHTS_PER_HASH, _FEWEST_HASHES = 1024, 16
 LayerMaps = dict[str, tuple[ChannelMap | None, ChannelMap | None]]
 
 
-def write_metadata(model: ir.Model, context: Context, plan: Plan) -> None:
+def write_metadata(model: ir.Model, context: PlanningContext, plan: Plan) -> None:
     layers = [
         {"name": p.name, "op_type": p.op_type, "treatment": p.treatment, "reason": p.reason}
         for p in plan.nodes()
@@ -52,7 +52,7 @@ def read_channel_maps(model: ir.Model) -> LayerMaps:
     }
 
 
-def _describe_calibration(context: Context) -> dict[str, object] | None:
+def _describe_calibration(context: PlanningContext) -> dict[str, object] | None:
     seen = context.calibration
     if seen is None:
         return None
@@ -62,7 +62,7 @@ def _describe_calibration(context: Context) -> dict[str, object] | None:
     return {"samples": seen.samples, "sha256": seen.data_digest, "sketch": sketch, **conventions}
 
 
-def _describe_maps(context: Context, plan: Plan) -> dict[str, object] | None:
+def _describe_maps(context: PlanningContext, plan: Plan) -> dict[str, object] | None:
     numbers: dict[ChannelMap, int] = {}
     layers = {
         layer.name: [m and numbers.setdefault(m, len(numbers)) for m in (p.input_map, p.output_map)]
