@@ -19,7 +19,6 @@ from qtool.errors import QtoolError
 from qtool.evaluation.gates import check_gates_without_data
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.files import StrPath
-from qtool.graph import normalise
 from qtool.graph.load import ModelFile
 from qtool.quantization.options import PlanOptions, QuantizeOptions
 
@@ -93,8 +92,6 @@ def given_calibration(given: StrPath | Calibration, file: ModelFile) -> Calibrat
             f"{name} was made for another model than {file.path}, or for an earlier export of it. "
             "Run `qtool calibrate` on this one."
         )
-    if calibration.normaliser_version != normalise.VERSION:
-        raise QtoolError(f"{name} was made by a later release of qtool. Upgrade qtool.")
     calibration.warn_of_missing_shards()
     calibration.check_is_varied()
     return calibration

@@ -16,7 +16,6 @@ from qtool.calibration.sites import Site, find_sites
 from qtool.calibration.statistics import TensorStatistics
 from qtool.calibration.tokens import limit_loud_tokens, peaks_name, row_peaks, typical_name
 from qtool.data.dataset import Batch, Dataset
-from qtool.graph import normalise
 from qtool.graph.layers import find_layers
 from qtool.graph.query import weight_bytes
 from qtool.kernels.cpus import available_cpus
@@ -43,7 +42,7 @@ class Collector:
         self._probe = self._new_probe(replace(resources, threads=self._threads // self._lanes))
 
     def collect(self, dataset: Dataset) -> Calibration:
-        calibration = Calibration(self._model_sha256, normalise.VERSION)
+        calibration = Calibration(self._model_sha256)
         digest, fills = 0, set[str | None]()
         running: deque[Future[int]] = deque()
         with (

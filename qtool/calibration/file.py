@@ -48,7 +48,6 @@ class _Header(BaseModel):
     format: Literal["qtool-calibration"]
     version: Literal[2]
     model_sha256: _Sha256
-    normaliser_version: int
     parts: list[_PartEntry] = Field(min_length=1)
     sketch: str
     fill: str | None
@@ -62,7 +61,6 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
         format="qtool-calibration",
         version=FORMAT_VERSION,
         model_sha256=calibration.model_sha256,
-        normaliser_version=calibration.normaliser_version,
         parts=[
             _PartEntry(samples=part.samples, digest=f"{part.digest:064x}", shard=part.shard)
             for part in calibration.parts
@@ -176,7 +174,7 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
         len(set(shards)) == len(parts) and all(1 <= i <= n == shards[0][1] for i, n in shards)
     ):
         raise ValueError("its shards do not belong together")
-    calibration = Calibration(header.model_sha256, header.normaliser_version, parts)
+    calibration = Calibration(header.model_sha256, parts)
     calibration.sketch, calibration.fill = Sketch.from_text(header.sketch), header.fill
     calibration.conventions, start = header.conventions, 0
     for name, entry in header.tensors.items():

@@ -23,7 +23,6 @@ class Part:
 @dataclass
 class Calibration:
     model_sha256: str
-    normaliser_version: int
     parts: list[Part] = field(default_factory=list)
     tensors: dict[str, TensorStatistics] = field(default_factory=dict)
     sketch: Sketch = field(default_factory=Sketch)
@@ -46,17 +45,6 @@ class Calibration:
             raise QtoolError(
                 f"{source} was calibrated on another model than the files before it. "
                 "Merge the calibrations of one model only."
-            )
-        if other.normaliser_version != self.normaliser_version:
-            raise QtoolError(
-                f"{source} was made by another release of qtool than the files before it. "
-                "Calibrate every shard with one release."
-            )
-        own, others = self.conventions.features, other.conventions.features
-        if own != others and set(own) == set(others):
-            raise QtoolError(
-                f"{source} read the table's columns in another order than the files before it. "
-                "Calibrate each with the same --columns."
             )
         for part in other.parts:
             self._check_is_new(part, source)

@@ -45,8 +45,8 @@ def repeatable_file(file: ModelFile) -> ModelFile:
         return file
     model = file.model.clone()
     flatten(model)
-    infer_shapes(model)
-    return replace(file, model=repeatable(upgrade_opset(model)), differs_from_file=True)
+    upgrade_opset(Editor(model))
+    return replace(file, model=repeatable(model), differs_from_file=True)
 
 
 def repeatable(model: ir.Model) -> ir.Model:

@@ -1,20 +1,8 @@
-"""Rewrites that keep a model's meaning, one a file. Each edits a model in place."""
+"""Rewrites that keep a model's meaning. `normalise` lists them, and checks each one's result.
 
-import onnx_ir as ir
+A pass takes an `Editor` and changes its model in place. It returns true if the nodes must be
+sorted and their shapes inferred again.
 
-from qtool.graph.edit import Editor
-from qtool.graph.passes.flatten import flatten
-from qtool.graph.passes.fold_constants import fold_constants
-from qtool.graph.passes.identities import remove_identities
-
-
-def simplify(model: ir.Model) -> None:
-    """Leave no local function, Identity or constant expression, and no name used twice.
-
-    Every constant becomes an initializer of the main graph. Quantized constants stay quantized.
-    """
-    flatten(model)
-    editor = Editor(model)
-    remove_identities(editor)
-    fold_constants(editor)
-    editor.tidy()
+Calibrations know tensors by name. So a pass that changes what a tensor holds gives it a new name,
+and an earlier calibration then simply has no statistics for it.
+"""

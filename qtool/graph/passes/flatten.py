@@ -4,10 +4,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from qtool.errors import QtoolError, brief
-from qtool.graph.edit import Editor, graph_of
-from qtool.graph.query import is_op
+from qtool.graph.edit import Editor
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+
+
+def flatten_graph(editor: Editor) -> None:
+    flatten(editor.model)
 
 
 def flatten(model: ir.Model) -> None:
@@ -22,9 +25,9 @@ def flatten(model: ir.Model) -> None:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
     common.RemoveInitializersFromInputsPass()(model)
-    editor = Editor(model)
-    _make_names_unique(editor)
-    _gather_constants(editor)
+    _make_names_unique(Editor(model))
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.LiftSubgraphInitializersToMainGraphPass()(model)
 
 
 def _make_names_unique(editor: Editor) -> None:
@@ -46,24 +49,3 @@ def _make_names_unique(editor: Editor) -> None:
             output = next((value.name for value in node.outputs if value.name), "")
             node.name = editor.fresh(node.name or f"{output}/{node.op_type}")
         seen.add(node.name)
-
-
-def _gather_constants(editor: Editor) -> None:
-    main = editor.model.graph
-    for graph in list(main.subgraphs()):
-        for name, value in list(graph.initializers.items()):
-            if not value.is_graph_input() and not value.is_graph_output():
-                del graph.initializers[name]
-                main.register_initializer(value)
-    for node in list(main.all_nodes()):
-        if not is_op(node, "Constant") or node.outputs[0].is_graph_output():
-            continue
-        if "sparse_value" in node.attributes:
-            continue
-        tensor = ir.convenience.get_const_tensor(node.outputs[0])
-        if tensor is not None:
-            name = str(node.outputs[0].name)
-            value = editor.constant(f"{name}_value", tensor)
-            node.outputs[0].replace_all_uses_with(value)
-            graph_of(node).remove(node, safe=True)
-            value.name = name

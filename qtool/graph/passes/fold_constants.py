@@ -24,7 +24,8 @@ _NEVER_FOLDED = {
 }
 
 
-def fold_constants(editor: Editor) -> None:
+def fold_constants(editor: Editor) -> bool:
+    """Quantized constants stay quantized."""
     budget = limits.FoldingBudget(v.const_value for v in editor.model.graph.initializers.values())
     for node in list(editor.model.graph.all_nodes()):
         inputs = [value for value in node.inputs if value is not None]
@@ -41,6 +42,7 @@ def fold_constants(editor: Editor) -> None:
             old.replace_all_uses_with(new)
             old.name, new.name = None, name
         graph_of(node).remove(node, safe=True)
+    return True  # the first shapes are inferred now
 
 
 def _evaluate(node: ir.Node, model: ir.Model) -> list[Array | ir.TensorProtocol] | None:

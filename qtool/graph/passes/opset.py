@@ -4,7 +4,9 @@ import onnx
 import onnx_ir as ir
 
 from qtool.errors import QtoolError, brief
-from qtool.graph.passes import simplify
+from qtool.graph.edit import Editor
+from qtool.graph.passes.flatten import flatten
+from qtool.graph.passes.fold_constants import fold_constants
 from qtool.graph.query import is_op
 from qtool.graph.shapes import infer_shapes, skeleton
 
@@ -12,10 +14,14 @@ PER_AXIS_OPSET = 13
 _RESIZE_WITH_MODES = 11
 
 
-def upgrade_opset(model: ir.Model) -> ir.Model:
+def upgrade_opset(editor: Editor) -> None:
+    model = editor.model
     version = model.opset_imports.setdefault("", PER_AXIS_OPSET)
     if version >= PER_AXIS_OPSET:
-        return model
+        return
+    fold_constants(editor)  # the converter writes simpler nodes where it knows the shapes
+    editor.tidy()
+    infer_shapes(model)
     try:
         proto = onnx.version_converter.convert_version(skeleton(model), PER_AXIS_OPSET)
     except Exception as error:  # the converter raises its C++ exceptions under several types
@@ -36,7 +42,5 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
             mode = ir.AttrString("coordinate_transformation_mode", "asymmetric")
             node.attributes[mode.name] = mode
             node.attributes.setdefault("nearest_mode", ir.AttrString("nearest_mode", "floor"))
-    upgraded.ir_version = max(model.ir_version, 7)
-    simplify(upgraded)
-    infer_shapes(upgraded)
-    return upgraded
+    model.graph, model.ir_version = upgraded.graph, max(model.ir_version, 7)
+    flatten(model)
