@@ -39,9 +39,10 @@ def is_dynamic(file: ModelFile) -> bool:
 def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
     file = repeatable_file(file)
     resources = options.on(options.float_device)
-    return _with_seeds(
-        open_file_in_ort(file, what="the float model", resources=resources).run, file
-    )
+    # Quantizers from training are computed as they are written, and not fused into integers.
+    config = {"session.disable_quant_qdq": "1"}
+    session = open_file_in_ort(file, what="the float model", resources=resources, config=config)
+    return _with_seeds(session.run, file)
 
 
 def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
@@ -101,7 +102,7 @@ def with_float_interface(run: Runner, file: ModelFile) -> Runner:
 
 def check_pair(reference: ModelFile, quantized: ModelFile) -> None:
     """Refuse two files that cannot be one model before and after quantization."""
-    if reference.is_quantized:
+    if reference.is_fully_quantized or (reference.is_quantized and not quantized.is_quantized):
         swapped = "The float model comes first." if not quantized.is_quantized else ""
         raise QtoolError(
             f"{reference.path} is already quantized. {swapped or 'Give the float original.'}"

@@ -159,21 +159,25 @@ class Layer(Weight):
 
 
 def find_layers(model: ir.Model) -> list[Layer]:
-    layers = (_as_layer(weight) for weight in _weights(model) if weight.operator.is_layer)
-    return list(filter(None, layers))
+    return list(filter(None, map(_as_layer, _weights(model))))
 
 
 def find_other_weights(model: ir.Model) -> list[Weight]:
-    """Those that no integer operator multiplies, such as embedding tables."""
-    return [weight for weight in _weights(model) if not weight.operator.is_layer]
+    """Those that no integer operator can multiply, as in embedding tables and recurrent cells."""
+    # A scale for each output must broadcast, which it cannot where groups share an axis.
+    weights = (w for w in _weights(model) if not w.output_axis or w.filter_shape[0] == 1)
+    return [weight for weight in weights if _as_layer(weight) is None]
 
 
 def _weights(model: ir.Model) -> Iterator[Weight]:
     for node in model.graph.all_nodes():
-        operator = operator_of(node)
+        operator, groups = operator_of(node), attribute(node, "group", 1)
         for index in operator.weights if operator.applies(node) else ():
-            if (tensor := weight_of(node, index)) is not None:
-                yield Weight(node, index, tensor)
+            tensor = weight_of(node, index)
+            if tensor is None or groups < 1 or tensor.shape.numpy()[0] % groups:
+                continue
+            if len((weight := Weight(node, index, tensor)).axes) == len(tensor.shape):
+                yield weight
 
 
 def _bias_input(node: ir.Node) -> ir.Value | None:
@@ -182,11 +186,8 @@ def _bias_input(node: ir.Node) -> ir.Value | None:
 
 
 def _as_layer(weight: Weight) -> Layer | None:
-    node, groups = weight.node, attribute(weight.node, "group", 1)
-    layer, shape = Layer(node, weight.index, weight.tensor), weight.tensor.shape.numpy()
-    if is_constant(node.inputs[0]) or groups < 1 or shape[0] % groups:
-        return None
-    if len(layer.axes) != len(shape):
+    node, layer = weight.node, Layer(weight.node, weight.index, weight.tensor)
+    if not weight.operator.is_layer or is_constant(node.inputs[0]):
         return None
     if (bias := _bias_input(node)) is not None:
         is_vector = bias.const_value is not None and bias.const_value.shape == (layer.outputs,)

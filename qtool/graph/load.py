@@ -15,7 +15,8 @@ from qtool.errors import QtoolError, brief, raise_if_out_of_memory
 from qtool.files import StrPath, sha256_of
 from qtool.graph.edit import Editor
 from qtool.graph.external import by_value, mapped
-from qtool.graph.operators import INTEGER_OPS
+from qtool.graph.operators import INTEGER_OPS, operator_of
+from qtool.graph.query import input_at, producer
 from qtool.graph.repair import repair_proto
 from qtool.graph.validate import Unreadable, check_loops, check_proto, check_wiring
 from qtool.signature import TensorSpec
@@ -66,6 +67,16 @@ class ModelFile:
     def is_quantized(self) -> bool:
         is_ours = "qtool.plan" in self.model.metadata_props
         return is_ours or not _QUANTIZED_OPS.isdisjoint(self.op_types)
+
+    @property
+    def is_fully_quantized(self) -> bool:
+        """False if a layer still has float weights, as after training with quantizers."""
+        if not self.is_quantized or "qtool.plan" in self.model.metadata_props:
+            return self.is_quantized
+        nodes = (node for graph in _bodies(self.model) for node in graph)
+        return not any(
+            _is_stored_float(input_at(n, i)) for n in nodes for i in operator_of(n).weights
+        )
 
 
 def load_model(path: StrPath) -> ModelFile:
@@ -154,6 +165,13 @@ def tensors_of(model: ir.Model) -> Iterator[ir.TensorProtocol]:
         for attribute in (a for node in graph for a in node.attributes.values()):
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                 yield attribute.as_tensor()
+
+
+def _is_stored_float(value: ir.Value | None) -> bool:
+    while node := producer(value, "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose"):
+        value = node.inputs[0]
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return tensor is not None and len(tensor.shape) > 1 and tensor.dtype.is_floating_point()
 
 
 def _bodies(model: ir.Model) -> Iterator[ir.Graph]:

@@ -8,6 +8,7 @@ from qtool.errors import QtoolError, brief
 from qtool.graph.edit import Editor
 from qtool.graph.load import ModelFile, spec_of
 from qtool.graph.passes.affine import fold_affine
+from qtool.graph.passes.branch_weights import share_branch_weights
 from qtool.graph.passes.flatten import flatten_graph
 from qtool.graph.passes.float16 import widen_float16
 from qtool.graph.passes.fold_constants import fold_constants
@@ -17,6 +18,7 @@ from qtool.graph.passes.identities import remove_identities
 from qtool.graph.passes.opset import upgrade_opset
 from qtool.graph.passes.pad import fold_pads
 from qtool.graph.passes.reductions import keep_reduced_axes
+from qtool.graph.passes.trained_scales import take_in_trained_scales
 from qtool.graph.shapes import infer_shapes, skeleton
 from qtool.graph.validate import check_wiring
 from qtool.resources import ONE_THREAD
@@ -27,7 +29,9 @@ PASSES: tuple[Callable[[Editor], bool | None], ...] = (
     remove_identities,
     upgrade_opset,
     fold_constants,
+    take_in_trained_scales,
     widen_float16,
+    share_branch_weights,
     fold_pads,
     normalise_matmuls,
     normalise_gemms,
@@ -39,7 +43,7 @@ PASSES: tuple[Callable[[Editor], bool | None], ...] = (
 
 def normalise(file: ModelFile) -> ir.Model:
     """A rewritten copy with float32 arithmetic, and with types and shapes filled in."""
-    if file.is_quantized:
+    if file.is_fully_quantized:
         raise QtoolError(
             f"{file.path} is already quantized. Give the float model that it was made from."
         )

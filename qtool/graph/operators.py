@@ -87,7 +87,7 @@ def _recurrent_macs(node: ir.Node, first: Sizes, second: Sizes, result: Sizes) -
 def _picks_rows(node: ir.Node) -> bool:
     table = node.inputs[0]
     rank = 0 if table is None or table.shape is None else len(table.shape)
-    return rank == 2 and attribute(node, "axis", 0) in (0, -rank)
+    return rank >= 2 and attribute(node, "axis", 0) in (0, -rank)
 
 
 def _picks_nearest(node: ir.Node) -> bool:
@@ -96,25 +96,44 @@ def _picks_nearest(node: ir.Node) -> bool:
 
 
 def _averages_like_its_fusion(node: ir.Node) -> bool:
-    """ONNX Runtime's integer AveragePool refuses dilations."""
-    return "dilations" not in node.attributes
+    """ONNX Runtime's integer form refuses dilations, and counts what overhangs the padding."""
+    counts_overhang = attribute(node, "ceil_mode", 0) and attribute(node, "count_include_pad", 0)
+    return "dilations" not in node.attributes and not counts_overhang
+
+
+def _stored(*inputs: int, axes: str = "o*i") -> Operator:
+    return Operator(weights=dict.fromkeys(inputs, axes))
 
 
 _WINDOWS = Operator(macs=_window_macs, channels=Channels.FIRST)
 _MATRICES = Operator(macs=_matrix_macs, channels=Channels.LAST)
-_RECURRENT = Operator(macs=_recurrent_macs, channels=Channels.LAST)
+_RECURRENT = replace(_stored(1, 2), macs=_recurrent_macs, channels=Channels.LAST)
 _PICKING = Operator(keeps_interval=True)
 _REARRANGING = Operator(role=Role.MOVE, rearranges=True, keeps_interval=True)
 _POOLING = Operator(pools=True, keeps_interval=True, channels=Channels.KEPT)
 _ELEMENTWISE = Operator(channels=Channels.KEPT)
 
 OPERATORS: dict[str, Operator] = {
+    # Layers.
     "Conv": replace(_WINDOWS, weights={1: "oit*"}, is_layer=True, bias=2, requantizes=True),
     "ConvTranspose": replace(_WINDOWS, weights={1: "iot*"}, is_layer=True, bias=2, scatters=True),
     "Gemm": replace(_MATRICES, weights={1: "io"}, transposed_by="transB", is_layer=True, bias=2),
     "MatMul": replace(_MATRICES, weights={1: "o*io"}, is_layer=True),
+    # Operators whose weights are only stored in fewer bits.
     "Gather": replace(_PICKING, weights={0: "o*i"}, looks_up=True, applies=_picks_rows),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _RECURRENT),
+    "DeformConv": _stored(1, axes="oit*"),
+    "Einsum": _stored(0, 1, 2),
+    "com.microsoft:Attention": _stored(1, axes="io"),
+    "com.microsoft:AttnLSTM": _stored(1, 2, 8, 9, 13),
+    "com.microsoft:DecoderAttention": _stored(2, 3, axes="io"),
+    "com.microsoft:DecoderMaskedSelfAttention": _stored(1, axes="io"),
+    "com.microsoft:EmbedLayerNormalization": _stored(2),
+    "com.microsoft:LongformerAttention": _stored(1, 4, axes="io"),
+    "com.microsoft:MoE": _stored(2, 4, 6),
+    "com.microsoft:NhwcConv": _stored(1, axes="oit*"),
+    "com.microsoft:NhwcFusedConv": _stored(1, axes="oit*"),
+    "com.microsoft:PackedAttention": _stored(1, axes="io"),
     # Operators that can stay in 8 bits between layers.
     **dict.fromkeys(("DepthToSpace", "Flatten", "Reshape"), _REARRANGING),
     **dict.fromkeys(("Squeeze", "Transpose", "Unsqueeze"), _REARRANGING),

@@ -10,10 +10,11 @@ import onnx_ir as ir
 from qtool.calibration.record import Calibration
 from qtool.calibration.tokens import peaks_name, typical_name
 from qtool.graph.layers import Layer, Weight, find_layers, find_other_weights
+from qtool.graph.passes.trained_scales import trained_scales
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.formats import FLOAT, Format, Granularity, LayerFormats
 from qtool.quantization.options import QuantizeOptions
-from qtool.quantization.plan import ChannelMap, Plan
+from qtool.quantization.plan import ChannelMap, Plan, Quantizer
 from qtool.quantization.targets import BY_CALL, BY_ROW, TARGETS, Target
 from qtool.signature import Array
 
@@ -44,6 +45,18 @@ class PlanningContext:
     def readers_of(self) -> Counter[ir.Value]:
         """How many layers multiply by each weight."""
         return Counter(layer.value for layer in self.layers)
+
+    @cached_property
+    def trained_quantizers(self) -> dict[str, Quantizer]:
+        """The grids that came with the model, by tensor, in the target's codes."""
+        grids, codes = trained_scales(self.model).tensors, self.target.activations
+        found = {name: Quantizer(*grid).retyped(codes.dtype) for name, grid in grids.items()}
+        centre = codes.least_code + codes.steps_each_way + 1
+        return {n: q for n, q in found.items() if not codes.symmetric or q.zero_point == centre}
+
+    def trained_codes(self, layer: Layer) -> Array | None:
+        """Each output's largest code, if the layer's weights came with a grid."""
+        return trained_scales(self.model).largest_codes.get(layer.name)
 
     @property
     def dynamic(self) -> Format:

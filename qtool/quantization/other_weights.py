@@ -16,7 +16,8 @@ from qtool.signature import Array
 
 # Smaller tables, as for positions, add their error to every token and save next to nothing.
 _LEAST_SHARE_OF_WEIGHTS = 0.02
-_LEAST_WIDTH = 8  # each row's scale takes four bytes
+_LEAST_WIDTH = 8  # each output's scale takes four bytes
+_LEAST_WEIGHTS = 256  # and the nodes that scale them a few hundred
 _UNEVEN_COLUMNS = 2.0
 
 
@@ -26,33 +27,43 @@ def plan_other_weights(
     """Runs after the layers have their weights, which a tied table shares."""
     constants = context.model.graph.initializers.values()
     total = sum(value.const_value.size for value in constants if value.const_value is not None)
-    done: dict[ir.Value, WeightPlan] = {}
+    done: dict[object, WeightPlan] = {}
     for weight in context.other_weights:
         wanted, reason = overrides.get(weight.name, (None, ""))
         if wanted != "float":
             reason = excluded.get(weight.node) or _why_float(context, weight, total)
         planned = WeightPlan(weight.node.op_type, LayerFormats(), reason, weight.tensor.size)
         if not reason:
-            if weight.value not in done:
-                done[weight.value] = _quantized(context, plan, weight, planned)
-            planned = replace(done[weight.value])
+            if (key := (weight.value, weight.axes, weight.operator.looks_up)) not in done:
+                done[key] = _quantized(context, plan, weight, planned)
+            planned = replace(done[key], op_type=planned.op_type)
         plan.weights[weight.slot] = planned
 
 
 def _why_float(context: PlanningContext, weight: Weight, total: int) -> str:
     if context.target.other_weights.is_float:
-        return f"the {context.options.target} target looks up float tables only"
-    if weight.tensor.size < _LEAST_SHARE_OF_WEIGHTS * total or weight.inputs < _LEAST_WIDTH:
-        return "a small table: int8 would save little"
+        return f"the {context.options.target} target takes int8 weights in layers only"
+    least = _LEAST_SHARE_OF_WEIGHTS * total if _is_table(weight) else _LEAST_WEIGHTS
+    if weight.tensor.size < max(least, _LEAST_WIDTH * weight.outputs):
+        return f"{'a small table' if _is_table(weight) else 'few weights'}: int8 would save little"
     is_usable = is_safe_to_square(weight.tensor.numpy())
-    return "" if is_usable else "the table holds an infinity or NaN, or exceeds 1e15"
+    return "" if is_usable else "its weights hold an infinity or NaN, or exceed 1e15"
+
+
+def _is_table(weight: Weight) -> bool:
+    return weight.operator.looks_up and len(weight.axes) == 2
 
 
 def _quantized(
     context: PlanningContext, plan: Plan, weight: Weight, planned: WeightPlan
 ) -> WeightPlan:
     stored, rows = context.target.other_weights, weight.filters()
-    planned.formats, planned.reason = LayerFormats(stored), "an embedding table"
+    planned.formats = LayerFormats(stored)
+    if not _is_table(weight):
+        reason = f"ONNX has no integer form of this {weight.node.op_type}"
+        weights = round_to_nearest(rows, weight_scales(rows, stored), stored)
+        return replace(planned, reason=reason, weights=weights)
+    planned.reason = "an embedding table"
     for layer in context.layers:
         tied = plan[layer]
         if tied.weights and tied.output_map is None and _has_filters(layer, rows):

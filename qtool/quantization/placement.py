@@ -126,7 +126,11 @@ class RangePlacer:
             return
         if any(node in self._chain or node in self._context.layer_at for node in value.consumers()):
             return
-        if value is not layer.output or not self._context.options.rescale:
+        if (
+            value is not layer.output
+            or name in self._plan.tensors
+            or not self._context.options.rescale
+        ):
             return
         if visible_bounds(value) != UNBOUNDED or not self._context.options.per_channel:
             return

@@ -46,7 +46,7 @@ class ChannelMap:
     @classmethod
     def near(cls, scale: Array, shift: Array | None = None) -> "ChannelMap":
         """Rounded to values that two bytes a channel can record in the model's metadata."""
-        steps = np.ceil(np.log2(scale) * MAP_STEPS_PER_OCTAVE - 1e-3)
+        steps = np.ceil(np.log2(scale, dtype=np.float64) * MAP_STEPS_PER_OCTAVE - 1e-3)
         offsets = np.zeros(len(scale)) if shift is None else np.clip(shift, -65504, 65504)
         return cls(
             np.exp2(steps / MAP_STEPS_PER_OCTAVE).astype(np.float32),

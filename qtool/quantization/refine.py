@@ -104,7 +104,7 @@ def _compensate(context: PlanningContext, plan: Plan, layer: Layer, covariance: 
         mean = (mean - by_position(rescaled.shift)) * factor
         matrix = matrix * factor[:, :, None] * factor[:, None, :]
     matrix = compensation.regularised(matrix, covariance.rows)
-    scale = scales_for(layer, layer_plan, filters, bias)
+    scale = scales_for(context, layer, layer_plan, filters, bias)
     try:
         weights = compensation.round_compensated(filters, scale, matrix, layer_plan.formats.weights)
     except np.linalg.LinAlgError:

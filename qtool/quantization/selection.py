@@ -10,8 +10,8 @@ from qtool.calibration.sites import after_clamp
 from qtool.errors import QtoolError, suggestion
 from qtool.graph.layers import Layer, Slot
 from qtool.graph.lengths import length_deciders
-from qtool.graph.operators import LAYER_OPS
-from qtool.graph.query import is_constant, is_op
+from qtool.graph.operators import operator_of
+from qtool.graph.query import is_constant, is_op, producer
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.formats import LayerFormats, Treatment
 from qtool.quantization.plan import Plan, WeightPlan
@@ -133,17 +133,15 @@ def _unsupported(node: ir.Node) -> WeightPlan | None:
     count = sum(tensor.size for tensor in weights)
     if node.domain and count >= _LEAST_REPORTED_WEIGHTS:
         reason = f"a custom operator of the domain {node.domain}"
-    elif is_op(node, "LSTM", "GRU", "RNN"):
-        reason = f"ONNX has no integer {node.op_type}"
     elif is_op(node, "Attention"):
         reason = _BOTH_COMPUTED
-    elif is_op(node, "Einsum") and count:
-        reason = "ONNX has no integer Einsum; export it as a MatMul"
-    elif is_op(node, *LAYER_OPS):
+    elif operator_of(node).macs:
+        if operator_of(node).is_integer or producer(node.inputs[1], "DequantizeLinear"):
+            return None  # it came quantized
         if not any(map(is_constant, node.inputs[:2])):
             reason = _BOTH_COMPUTED
         elif any(tensor.dtype != ir.DataType.FLOAT for tensor in tensors):
-            reason = "its weights are not float32 or float16"
+            reason = "its weights are not floats"
         else:
             reason = "its weights or bias have a form that integer operators do not take"
     else:

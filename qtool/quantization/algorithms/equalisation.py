@@ -43,7 +43,8 @@ def equalise(
         if layer.output not in seen:
             stream = _trace(layer, rescalable)
             seen.update(stream.tensors)
-            if stream.closed and stream.readers and len(stream.ceilings) <= 1:
+            is_trained = any(value.name in plan.tensors for value in stream.tensors)
+            if stream.closed and not is_trained and stream.readers and len(stream.ceilings) <= 1:
                 _rescale(context, plan, stream, share)
 
 

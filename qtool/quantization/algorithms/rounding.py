@@ -39,16 +39,24 @@ def response(filters: Array, inputs: Array) -> Array:
 
 
 def weight_scales(
-    filters: Array, stored: Format, input_format: Format = FLOAT, bias_in_steps: Array | None = None
+    filters: Array,
+    stored: Format,
+    input_format: Format = FLOAT,
+    bias_in_steps: Array | None = None,
+    largest_codes: Array | None = None,
 ) -> Array:
     """The finest steps at which no weight, no pair and no int32 accumulator leaves its range.
 
-    `bias_in_steps` is the bias divided by the input's scale.
+    `bias_in_steps` is the bias divided by the input's scale. `largest_codes` keeps a grid that
+    the weights lie on, as far as those limits allow.
     """
-    peaks = np.maximum(filters.max((2, 3)), -filters.min((2, 3)))
+    peaks = np.maximum(filters.max((2, 3)), -filters.min((2, 3))).ravel().astype(np.float64)
+    scale = peaks / (
+        stored.steps_each_way if largest_codes is None else np.maximum(largest_codes, 1)
+    )
     if stored.pair_safe:
-        peaks = np.maximum(peaks, largest_pair_sums(filters))
-    scale = peaks.ravel().astype(np.float64) / stored.steps_each_way
+        pairs = largest_pair_sums(filters).ravel().astype(np.float64)
+        scale = np.maximum(scale, pairs / stored.steps_each_way)
     depth = filters.shape[2] * filters.shape[3]
     largest_input = 0 if input_format.is_float else input_format.steps
     if largest_input * stored.steps_each_way * depth > _HALF_ACCUMULATOR:
@@ -65,7 +73,8 @@ def weight_scales(
 
 def round_to_nearest(filters: Array, scale: Array, stored: Format) -> QuantizedWeights:
     steps = filters / (scale.reshape(*filters.shape[:2], 1, 1) if scale.ndim else scale)
-    return QuantizedWeights(np.rint(steps, out=steps).astype(stored.dtype), scale)
+    codes = np.rint(steps, out=steps).clip(stored.least_code, stored.steps_each_way, out=steps)
+    return QuantizedWeights(codes.astype(stored.dtype), scale)
 
 
 def corrected_bias(

@@ -31,6 +31,8 @@ _ROWS_COST_DB, _MOST_ROWS_COST_DB, _WIDE_OUTPUTS = 2.0, 4.0, 768
 _LEAST_SHARE_OF_ROWS = 0.25
 # One dynamic classifier would keep a whole convolutional network off hardware with static ranges.
 _ROWS_AMONG_CONVS_COST_DB = 8.0
+# A map takes up to 14 bytes a channel, so a very wide input's could outweigh the int8 weights.
+_WEIGHTS_PER_CHANNEL, _CHANNELS_OF_A_SMALL_MAP = 64, 1024
 
 
 def smooth(
@@ -43,6 +45,8 @@ def smooth(
     """`frozen` layers keep their input as it is, and `decided` ones their treatment."""
     mostly_convs = 2 * sum(layer.reads_rows for layer in context.layers) <= len(context.layers)
     most_rows = max((_rows(plan, x) for x in context.layers if x.reads_rows), default=1)
+    weights = sum(layer.tensor.size for layer in context.layers)
+    most_channels = max(weights // _WEIGHTS_PER_CHANNEL, _CHANNELS_OF_A_SMALL_MAP)
     # These are rounded as their Conv writes them, so rescaling them later gains nothing.
     convs = context.layers if context.target.quantizes_results else []
     rounded = {after_clamp(layer.output) for layer in convs if layer.operator.requantizes}
@@ -51,9 +55,8 @@ def smooth(
             not context.input_of(x) or (x.input in rounded and not x.reads_rows) for x in layers
         ):
             continue
-        is_fixed = not context.options.rescale or any(
-            plan[x].input_map or x.name in frozen for x in layers
-        )
+        is_taken = any(plan[x].input_map or x.name in frozen for x in layers)
+        is_fixed = is_taken or not context.options.rescale or layers[0].inputs > most_channels
         is_open = context.options.activations == "auto" and all(
             context.allows(x, BY_ROW) and x.name not in decided for x in layers
         )

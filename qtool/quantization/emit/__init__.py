@@ -25,7 +25,7 @@ def emit(context: PlanningContext, plan: Plan) -> ir.Model:
             writer.write_layer(layer)
     for weight in others:
         if plan[weight].weights:
-            writer.write_table(weight)
+            writer.write_other_weight(weight)
     tensors.finish()
     editor.tidy()
     forget_shapes(model)

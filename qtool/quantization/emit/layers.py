@@ -9,7 +9,7 @@ from qtool.graph.edit import Editor
 from qtool.graph.layers import Layer, Weight
 from qtool.graph.query import rank
 from qtool.quantization.emit.tensors import Codes, TensorWriter
-from qtool.quantization.plan import Plan, QuantizedWeights, WeightPlan
+from qtool.quantization.plan import Plan, WeightPlan
 from qtool.quantization.targets import Target
 from qtool.signature import Array
 
@@ -30,7 +30,7 @@ class LayerWriter:
     ) -> None:
         self._editor, self._plan, self._tensors, self._target = editor, plan, tensors, target
         self._is_qoperator = file_format == "qoperator"
-        self._tables = {id(plan[weight].weights) for weight in other_weights}
+        self._tables = {id(plan[w].weights): w for w in other_weights if w.operator.looks_up}
         self._stored: dict[tuple[int, str], ir.Value] = {}
 
     def write_layer(self, layer: Layer) -> None:
@@ -54,12 +54,20 @@ class LayerWriter:
         else:
             self._write_qdq(layer, layer_plan, tensors.dequantize(source, layer.node))
 
-    def write_table(self, table: Weight) -> None:
+    def write_other_weight(self, weight: Weight) -> None:
+        if weight.operator.looks_up:
+            self._write_lookup(weight)
+        else:
+            codes = self._stored_codes(weight, self._plan[weight], weight.name)
+            weight.node.replace_input_with(weight.index, self._scaled(weight, codes))
+
+    def _write_lookup(self, table: Weight) -> None:
         """Looks up codes and then scales them: dequantizing first would expand the whole table."""
         editor, gather, planned = self._editor, table.node, self._plan[table]
         name, indices, weights = str(gather.outputs[0].name), gather.inputs[1], planned.weights
         assert weights is not None
-        rows = editor.add(gather, "Gather", [self._table(weights, name), indices], f"{name}_codes")
+        codes = self._stored_codes(table, planned, name)
+        rows = editor.add(gather, "Gather", [codes, indices], f"{name}_codes")
         row_scales = table.along_outputs(np.broadcast_to(weights.scale, table.outputs).copy())
         scale = self._once(weights, "row_scales", name, row_scales)
         steps = editor.add(gather, "Gather", [scale, indices], f"{name}_steps")
@@ -193,8 +201,8 @@ class LayerWriter:
         weights, name = layer_plan.weights, layer.name
         assert weights is not None
         is_turned = layer.reads_rows and (inputs_first or layer.output_axis != 0)
-        if id(weights) in self._tables:
-            values = self._table(weights, name)
+        if table := self._tables.get(id(weights)):
+            values = self._stored_codes(table, layer_plan, name)
             if is_turned:
                 values = self._editor.add(
                     values, "Transpose", [values], f"{name}_table", perm=[1, 0]
@@ -203,9 +211,8 @@ class LayerWriter:
             codes = layer.as_stored(weights.codes)
             if is_turned and layer.output_axis == 0:
                 codes = codes.T
-            values = self._once(
-                weights, "weight_columns" if is_turned else "weight_codes", name, codes
-            )
+            part = "weight_columns" if is_turned else "weight_codes"
+            values = self._once(weights.codes, part, name, codes)
         scale = weights.scale
         if layer.output_axis and scale.ndim:
             scale = scale[: weights.codes.shape[1]]  # equal in every group
@@ -214,12 +221,13 @@ class LayerWriter:
             self._once(weights, "weight_scale", name, scale),
             # ONNX Runtime leaves a Gemm in float if this is left out.
             self._once(
-                weights, "weight_zero_point", name, np.zeros(scale.shape, weights.codes.dtype)
+                weights.codes, "weight_zero_point", name, np.zeros(scale.shape, weights.codes.dtype)
             ),
         )
 
-    def _table(self, weights: QuantizedWeights, name: str) -> ir.Value:
-        return self._once(weights, "table", name, weights.codes[0, :, :, 0])
+    def _stored_codes(self, weight: Weight, planned: WeightPlan, name: str) -> ir.Value:
+        assert planned.weights is not None
+        return self._once(planned.weights, "table", name, weight.as_stored(planned.weights.codes))
 
     def _int32_bias(self, layer: Layer, layer_plan: WeightPlan) -> Codes:
         assert layer_plan.input is not None
@@ -237,10 +245,11 @@ class LayerWriter:
             constant(f"{name}_zero_point", np.zeros(scale.shape, np.int32)),
         )
 
-    def _once(self, weights: QuantizedWeights, part: str, name: str, data: Array) -> ir.Value:
-        if (id(weights), part) not in self._stored:
-            self._stored[id(weights), part] = self._editor.constant(f"{name}_{part}", data)
-        return self._stored[id(weights), part]
+    def _once(self, owner: object, part: str, name: str, data: Array) -> ir.Value:
+        """One constant for all that share this object of the plan."""
+        if (id(owner), part) not in self._stored:
+            self._stored[id(owner), part] = self._editor.constant(f"{name}_{part}", data)
+        return self._stored[id(owner), part]
 
 
 def _take_name(result: ir.Value, node: ir.Node) -> None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor, graph_of
 from qtool.graph.layers import Layer
-from qtool.graph.operators import Role
+from qtool.graph.operators import Role, operator_of
 from qtool.graph.query import attribute, operand, producer
 from qtool.graph.roles import clamp_bounds, data_inputs, role_of
 from qtool.quantization.plan import ByteInput, ChannelMap, Plan, Quantizer
@@ -177,6 +177,8 @@ class TensorWriter:
         for name, tensor in self._plan.tensors.items():
             if tensor.is_result:
                 self._publish_result(name, tensor.quantizer)
+        for node in self.nodes.values():
+            self._keep_from_fusing(node)
         for name, quantizer in self._plan.inputs.items():
             self._quantize_input(self._values[name], quantizer)
         for value in list(self._editor.model.graph.outputs):
@@ -189,6 +191,12 @@ class TensorWriter:
             (low, high), (least, most) = clamp_bounds(clamp) or (0, 0), quantizer.bounds
             if least > low - quantizer.scale and most < high + quantizer.scale:
                 source = operand(clamp, 0)  # the quantizer clamps as well
+            elif operator_of(operand(clamp, 0).producer()).requantizes:
+                # A runtime fuses the layer only if it is rounded at once. The grid is the same.
+                early = self._results[operand(clamp, 0)] = self.quantize(
+                    operand(clamp, 0), quantizer
+                )
+                clamp.replace_input_with(0, self.dequantize(early, clamp))
         parameters = self.parameters(quantizer, str(value.name))
         name = f"{value.name}_quantized"
         values = self._editor.add(value, "QuantizeLinear", [source, *parameters], name)
@@ -205,6 +213,15 @@ class TensorWriter:
             scale = self._plan.maps[name].scale
             result = self.per_channel(value, "Mul", result, scale, self._axes[value], "restored")
         self._editor.move_readers(value, result, keep=[quantize] if quantize else [])
+
+    def _keep_from_fusing(self, node: ir.Node) -> None:
+        """A runtime fuses whatever it finds between two quantizers, even where it gets it wrong."""
+        operator = operator_of(node)
+        if operator.role is Role.COMPUTE and not operator.applies(node):
+            source = operand(node, 0)
+            node.replace_input_with(
+                0, self._editor.add(node, "Sum", [source], f"{source.name}_unfused")
+            )
 
     def _quantize_input(self, value: ir.Value, quantizer: Quantizer) -> None:
         readers, parameters = list(value.uses()), self.parameters(quantizer, str(value.name))
