@@ -1,12 +1,13 @@
 """An earlier JSON report, to compare a new run with."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from qtool.errors import QtoolError
+from qtool.errors import QtoolError, brief
 from qtool.evaluation.results import SCHEMA_VERSION, Baseline, Measurements, Scores
 from qtool.files import StrPath
 
@@ -19,21 +20,23 @@ class _Versioned(BaseModel):
 
 def load_baseline(path: StrPath) -> Measurements:
     try:
-        content = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
-        version = _Versioned.model_validate_json(content).schema_version
+        content = json.loads(Path(path).read_bytes())
+        version = _Versioned.model_validate(content).schema_version
         if version != SCHEMA_VERSION:
             raise QtoolError(
                 f"The baseline {path} has schema version {version}, and this qtool reads version "
                 f"{SCHEMA_VERSION}. Write it again with `qtool eval --report`."
             )
-        baseline = Measurements.model_validate_json(content)
+        baseline = Measurements.model_validate(content)
     except OSError as error:
         raise QtoolError(
             f"Cannot read the baseline {path}: {error.strerror}. Check the path."
         ) from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+    except (ValueError, RecursionError) as error:
+        cause = brief(error, 100)
+        if isinstance(error, ValidationError):
+            first = error.errors()[0]
+            cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
         raise QtoolError(
             f"The baseline {path} is not a JSON report of qtool ({cause}). "
             "Write one with `qtool eval --report FILE.json`."

@@ -50,6 +50,7 @@ def _least_agreement(fidelity: Fidelity, result: OutputResult, is_task: bool) ->
     # The brightest colour of a picture and the sign of a waveform are nobody's answer.
     is_signal = kind != "exact" and layout.channels in (1, 3) and fidelity.rows_per_sample > 1
     is_choice = is_task or layout.probabilities or layout.tokens or not is_signal
+    is_choice &= not fidelity.has_varying_channels
     if layout.is_list or not is_choice or fidelity.changed_answers < _LEAST_CHANGED_ANSWERS:
         return 0.0
     return 0.5 if kind == "exact" else (1 + 1 / max(layout.channels, 2)) / 2

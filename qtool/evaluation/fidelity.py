@@ -109,6 +109,11 @@ class Fidelity:
         return int(total[_COMPARED] - total[_AGREED])
 
     @property
+    def has_varying_channels(self) -> bool:
+        """Then that axis is a length, and its largest value is no answer."""
+        return self._is_float and self._channels is None
+
+    @property
     def rows_per_sample(self) -> float:
         return float(self._sums.total[_COMPARED] / max(self._sums.samples, 1))
 

@@ -9,9 +9,10 @@ import onnx_ir as ir
 from qtool.evaluation.samples import Sample
 from qtool.graph.load import spec_of
 from qtool.graph.operators import INTERVAL_KEEPING_OPS, Channels, op_types, operator_of
-from qtool.graph.query import attribute, is_constant, is_op
+from qtool.graph.query import attribute, is_constant, is_op, operand
 from qtool.signature import Array
 
+_MOST_POSITIONS_AS_CLASSES = 1024  # beyond it, a row of one channel is a waveform
 _SELECTIONS = ("NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress")
 # After these, each position means the same in both models again.
 _END_LISTS = (
@@ -92,6 +93,8 @@ def layout_of(value: ir.Value, sample: Sample) -> Layout:
         if axis is None:
             open_axis_1 = declared and len(declared) > 2 and not isinstance(declared[1], int)
             axis = output.ndim - 1 if open_axis_1 or mask is not None else 1
+    if axis is not None and output.shape[axis] > _MOST_POSITIONS_AS_CLASSES and _is_signal(value):
+        axis = None
     channels = 1 if axis is None else output.shape[axis]
     return Layout(name, axis, channels, tokens, _is_probability(value), _is_list(value))
 
@@ -102,6 +105,19 @@ def made_by(value: ir.Value | None, *makers: str) -> bool:
     if node and operator_of(node).rearranges:
         return made_by(node.inputs[0], *makers)
     return is_op(node, *makers)
+
+
+def _is_signal(value: ir.Value | None, depth: int = 16) -> bool:
+    """Whether a convolution with one output channel makes it, however it is reshaped after."""
+    node = None if value is None else value.producer()
+    if node is None or not depth:
+        return False
+    operator = operator_of(node)
+    if operator.is_layer and operator.channels is Channels.FIRST:
+        shape = operand(node, 1).shape
+        return shape is not None and shape[operator.weights[1].index("o")] == 1
+    passes = operator.rearranges or operator.channels is Channels.KEPT
+    return passes and any(_is_signal(source, depth - 1) for source in node.inputs[:2])
 
 
 def _is_probability(value: ir.Value | None, depth: int = 16) -> bool:

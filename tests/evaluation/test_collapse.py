@@ -78,6 +78,19 @@ def test_the_brightest_colour_of_a_grey_picture_is_no_answer(tmp_path):
     assert scores.collapse_signs == []
 
 
+def test_the_loudest_instant_of_a_waveform_is_no_answer(tmp_path):
+    x = np.sin(np.arange(4000) / 7 + normal(12, 1, 1)).astype(np.float32)
+    nodes = [
+        helper.make_node("Conv", ["x", "w"], ["c"]),
+        helper.make_node("Squeeze", ["c", "axis"], ["y"]),
+    ]
+    weights = {"w": np.ones((1, 1, 1), np.float32), "axis": [1]}
+    model = load_model(save_model(tmp_path / "m.onnx", nodes, {"x": x}, {"y": x[:, 0]}, weights))
+    comparison = Comparison(model, open_dataset({"x": x}, model.inputs))
+    scores = score(comparison, lambda feeds: {"y": noisy(feeds["x"][:, 0], 0.02)})
+    assert (scores.collapse_signs, scores.outputs["y"].channel_axis) == ([], None)
+
+
 def test_faint_scores_that_round_to_zero_are_no_collapse(tmp_path):
     logits = 3 * normal(200, 1) - 6
     scores = 1 / (1 + np.exp(-logits))
