@@ -117,7 +117,7 @@ class _Job:
         self.request, self.file = request, load_model(request.model)
         self.context = PlanningContext(normalise.normalise(self.file), None, request.options)
         if self.saved:
-            self.saved.check_layers(self.context)
+            self.saved = self.saved.fitted_to(self.context)
         check_options(self.context)
         if request.calibration is not None:
             self.context.calibration = given_calibration(request.calibration, self.file)

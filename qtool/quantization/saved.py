@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from qtool.errors import QtoolError, some_of, suggestion
 from qtool.files import write_atomically
+from qtool.graph.operators import LAYER_OPS
+from qtool.notices import warn
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.formats import Treatment
 from qtool.quantization.options import QuantizeOptions
@@ -55,14 +57,23 @@ class SavedPlan:
         exclude = tuple(dict.fromkeys((*self.options.exclude, *given.exclude)))
         return replace(replace(self.options, **_changed(given)), exclude=exclude)
 
-    def check_layers(self, context: PlanningContext) -> None:
-        """Quick, so that the wrong model is refused before it is calibrated."""
+    def fitted_to(self, context: PlanningContext) -> "SavedPlan":
+        """Quick, so that the wrong model is refused before it is calibrated.
+
+        Only Conv, Gemm and their kin must be listed. Other weights that are not stay float, as
+        they did when the plan was saved.
+        """
         bare = PlanningContext(context.model, None, QuantizeOptions())
         found = {x.name: x.op_type for x in make_plan(bare, with_weights=False).nodes()}
-        new = [name for name in found if name not in self.layers]
+        nodes = context.model.graph.all_nodes()
+        written = {str(n.name): n.meta.get("original_op_type", n.op_type) for n in nodes}
+        unlisted = [name for name in found if name not in self.layers]
+        new = [name for name in unlisted if written[name] in LAYER_OPS]
         gone = [name for name in self.layers if name not in found]
         changed = [
-            x.name for x in self.layers.values() if found.get(x.name, x.op_type) != x.op_type
+            x.name
+            for x in self.layers.values()
+            if x.name in found and x.op_type not in (found[x.name], written[x.name])
         ]
         faults = [
             f"{what} {some_of([*map(repr, names)])}"
@@ -79,17 +90,37 @@ class SavedPlan:
                 f"{suggestion(gone[0], new) if gone else ''} Export the model as before, correct "
                 "the plan's layers, or leave --plan out and save a new one."
             )
+        reason = "not in the saved plan"
+        floats = {
+            name: _Layer(name=name, op_type=found[name], treatment="float", reason=reason)
+            for name in unlisted
+        }
+        return replace(self, layers={**self.layers, **floats})
 
     def check_followed(self, context: PlanningContext, plan: Plan) -> None:
         excluded = {node.name for node in left_out(context)}
+        # A calibrated layer leaves int8 only where that would ruin it, which no plan can want.
+        calibrated = {
+            x.name
+            for x in context.layers
+            if context.input_of(x) and context.allows(x, context.target.activations)
+        }
         for layer in plan.nodes():
             wanted = self.layers[layer.name].treatment
-            if layer.treatment != wanted and layer.name not in excluded:
-                fix = "Add --data or --calibration" if context.calibration is None else ""
-                raise QtoolError(
-                    f"The plan {self.path} makes {layer.name!r} {wanted}, but here it can only be "
-                    f"{layer.treatment} ({layer.reason}). {fix or 'Change it in the plan'}."
+            if layer.treatment == wanted or layer.name in excluded:
+                continue
+            finding = (
+                f"The plan {self.path} makes {layer.name!r} {wanted}, but here it can only be "
+                f"{layer.treatment} ({layer.reason})."
+            )
+            if wanted != "static" or layer.name not in calibrated:
+                fix = (
+                    "Change it in the plan"
+                    if context.calibration
+                    else "Add --data or --calibration"
                 )
+                raise QtoolError(f"{finding} {fix}.")
+            warn(finding)
 
 
 def write_plan(path: Path, options: QuantizeOptions, plan: Plan) -> None:

@@ -109,6 +109,23 @@ def test_a_plan_of_the_first_release_keeps_a_recurrent_cell_float(tmp_path):
     assert quantized(tmp_path, model, data, plan=plan).treatments == ["float", "static"]
 
 
+def test_a_plan_that_does_not_list_a_stack_of_experts_keeps_it_float(tmp_path):
+    nodes = [
+        node("Gather", ["experts", "choice"], ["chosen"], "pick"),
+        node("MatMul", ["x", "w"], ["h"], "first"),
+        node("MatMul", ["h", "chosen"], ["y"], "second"),
+    ]
+    data = {"x": normal(32, 4, 64), "choice": np.arange(32) % 6}
+    built = model_of(nodes, data, {"experts": normal(6, 64, 64), "w": matrix(64, 64)}, [4, 64])
+    layers = [
+        {"name": name, "op_type": "MatMul", "treatment": treatment}
+        for name, treatment in (("first", "static"), ("second", "float"))
+    ]
+    plan = tmp_path / "plan.json"
+    plan.write_text(json.dumps({"format": "qtool-plan", "version": 1, "layers": layers}))
+    assert quantized(tmp_path, *built, plan=plan).treatments == ["float", "static"]
+
+
 def test_a_table_that_both_branches_transpose_is_stored_once(tmp_path):
     def branch(name):
         nodes = [

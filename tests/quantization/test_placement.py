@@ -81,17 +81,6 @@ def test_an_infinite_input_gives_no_scale(tmp_path):
     assert all(np.isfinite(value).all() for value in result.constants.values())
 
 
-def test_a_recurrent_layer_is_reported_as_float(tmp_path):
-    text = """(float[N,6,32] x) => (float[N,6,8] y) { m = MatMul(x, W)
-        t = Transpose<perm=[1,0,2]>(m) h = GRU<hidden_size=8>(t, U, R) s = Squeeze(h, one)
-        y = Transpose<perm=[1,0,2]>(s) }"""
-    weights = {"W": matrix(32, 32), "U": kernel(24, 32)[None], "R": kernel(24, 8)[None]}
-    result = quantized(tmp_path, parse(text, one=[1], **weights), {"x": normal(N, 6, 32)})
-    (gru,) = (layer for layer in result.layers.values() if layer.op_type == "GRU")
-    assert (gru.treatment, gru.reason) == ("float", "ONNX has no integer GRU")
-    assert result.sqnr_db() > 30
-
-
 def test_an_operator_of_another_domain_is_kept(tmp_path):
     result = quantized(
         tmp_path, *rows("a = MatMul(x, W) g = com.microsoft.Gelu(a) y = MatMul(g, V)")

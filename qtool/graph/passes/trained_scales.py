@@ -63,7 +63,7 @@ def _take_activation(editor: Editor, dequantize: ir.Node, trained: TrainedScales
 def _grid(node: ir.Node) -> tuple[float, int, str] | None:
     """Of a node with one constant float32 scale and one 8-bit zero point."""
     scale, zero_point = constant(node.inputs[1]), constant(input_at(node, 2))
-    if scale is None or zero_point is None or (scale.dtype, scale.size) != (np.float32, 1):
+    if scale is None or zero_point is None or scale.dtype != np.float32 or scale.size != 1:
         return None
     is_usable = zero_point.dtype in _BYTES and 0 < scale.item() < np.inf
     return (scale.item(), zero_point.item(), zero_point.dtype.name) if is_usable else None
