@@ -1,4 +1,4 @@
-"""Quantize a small model through the public function, and look at the result."""
+"""Quantize a small model, quickly with `planned` or whole with `quantized`, and look at it."""
 
 import itertools
 import math
@@ -11,6 +11,13 @@ import onnx
 import onnxruntime as ort
 
 import qtool
+from qtool.graph.load import load_model
+from qtool.graph.normalise import normalise
+from qtool.graph.save import save_model
+from qtool.quantization.context import PlanningContext
+from qtool.quantization.emit import emit
+from qtool.quantization.options import QuantizeOptions
+from qtool.quantization.planner import make_plan
 from qtool.report.schema import Report
 from tests.engine.models import oracle, sqnr_db
 
@@ -41,8 +48,10 @@ def all_nodes(graph):
 class Result:
     source: onnx.ModelProto
     path: Path
-    report: Report
     data: dict
+    layers: dict
+    """Each weighted node's treatment and reason, by name."""
+    report: Report | None = None
 
     @property
     def model(self):
@@ -57,12 +66,8 @@ class Result:
         return {t.name: onnx.numpy_helper.to_array(t) for t in self.model.graph.initializer}
 
     @property
-    def layers(self):
-        return {layer.name: layer for layer in self.report.quantization.layers}
-
-    @property
     def treatments(self):
-        return [layer.treatment for layer in self.layers.values() if layer.weights]
+        return [layer.treatment for layer in self.layers.values() if "run time" not in layer.reason]
 
     @property
     def fused_ops(self):
@@ -101,21 +106,41 @@ class Result:
             for index in range(len(self.source.graph.output))
         ]
 
-    def sqnr_db(self, data=None):
-        """Of the worst output, in the worse of the two runtimes."""
+    def sqnr_db(self, data=None, stock=True):
+        """Of the worst output, in the worse of the two runtimes or on the engine alone."""
         figures = []
         for expected, *results in self.outputs(data):
-            for actual in results:
+            for actual in results if stock else results[1:]:
                 assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
                 figures.append(sqnr_db(expected, actual))
         return min(figures)
 
 
+def planned(folder, model, data, /, **options):
+    """Only calibrates, plans and emits: there is no verdict, timing or report."""
+    source, path = _saved(folder, model)
+    samples = options.pop("data", data)
+    calibration = None if samples is None else qtool.calibrate(source, samples, threads=1)
+    context = PlanningContext(
+        normalise(load_model(source)), calibration, QuantizeOptions(**options)
+    )
+    plan = make_plan(context)
+    save_model(emit(context, plan), path)
+    onnx.checker.check_model(path, full_check=True)
+    return Result(model, path, data, {node.name: node for node in plan.nodes()})
+
+
 def quantized(folder, model, data, /, **options):
-    run = next(_runs)
-    source, path = folder / f"float{run}.onnx", folder / f"int8_{run}.onnx"
-    onnx.save(model, source)
+    source, path = _saved(folder, model)
     options.setdefault("data", data)
     report = qtool.quantize(source, path, threads=1, **options)
     onnx.checker.check_model(path, full_check=True)
-    return Result(model, path, report, data)
+    layers = {layer.name: layer for layer in report.quantization.layers}
+    return Result(model, path, data, layers, report)
+
+
+def _saved(folder, model):
+    """The float model's path, and one for the result."""
+    run = next(_runs)
+    onnx.save(model, source := folder / f"float{run}.onnx")
+    return source, folder / f"int8_{run}.onnx"

@@ -10,7 +10,7 @@ from qtool.calibration.statistics import TensorStatistics
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.plan import ChannelMap
 from tests.engine.models import oracle, parse, sqnr_db
-from tests.quantization.kit import matrix, normal, quantized
+from tests.quantization.kit import matrix, normal, planned, quantized
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GELU = "e = Erf(h) f = Add(e, one) g = Mul(h, f) r = Mul(g, half)"
@@ -89,7 +89,7 @@ def test_projections_share_one_quantizer(tmp_path):
     text = """(float[N,5,32] x) => (float[N,5,32] y) {
         q = MatMul(x, U) k = MatMul(x, V) y = Mul(q, k) }"""
     model = parse(text, U=matrix(32, 32), V=matrix(32, 32, 1))
-    result = quantized(tmp_path, model, model_and_data("tokens")[1], data=None)
+    result = planned(tmp_path, model, model_and_data("tokens")[1], data=None)
     assert result.ops["QuantizeLinear"] == result.ops["ReduceMax"] == 1
     ((_, stock, engine),) = result.outputs()
     assert sqnr_db(stock, engine) > 100
@@ -121,6 +121,6 @@ def test_the_ends_of_rows_are_predicted_from_histograms():
     statistics.observe(x)
     held = ChannelMap(np.linspace(2, 1, 64, dtype=np.float32), np.full(64, 0.5, np.float32))
     predicted = Distribution.of(statistics).ends_of_groups(len(x), held)
-    actual = np.array([held.apply(x).min(1), held.hold(x).max(1)])
+    actual = np.array([held.apply(x).min(1), held.apply(x).max(1)])
     powers = (np.mean(ends**2, axis=1) for ends in (predicted, actual))
     np.testing.assert_allclose(*powers, rtol=0.3)

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 import qtool
+from qtool.quantization.targets import CALIBRATED, TARGETS, Target
 from tests.quantization.kinds import KINDS
-from tests.quantization.kit import quantized
+from tests.quantization.kit import planned, quantized
 
 INTEGER_OPS = {
     "QLinearConv",
@@ -18,8 +22,9 @@ INTEGER_OPS = {
 @pytest.mark.parametrize("name", KINDS)
 def test_comes_out_accurate_and_runs_in_integers(tmp_path, name, file_format):
     model, data = KINDS[name]()
-    result = quantized(tmp_path, model, data, format=file_format)
-    assert result.sqnr_db() > 28
+    make = quantized if file_format == "qdq" else planned
+    result = make(tmp_path, model, data, format=file_format)
+    assert result.sqnr_db() > 32
     assert "float" not in result.treatments
     fused = result.fused_ops
     assert not {"Conv", "FusedConv", "Gemm", "FusedGemm"} & set(fused)
@@ -43,9 +48,21 @@ def test_comes_out_accurate_and_runs_in_integers(tmp_path, name, file_format):
 )
 @pytest.mark.parametrize("name", list(KINDS)[::3])
 def test_other_options_give_a_sound_model(tmp_path, name, options):
-    result = quantized(tmp_path, *KINDS[name](), **options)
-    # Without data, per tensor or saturating here, uneven channels lose much of their precision.
-    assert result.sqnr_db() > (28 if "effort" in options else 3)
+    make = quantized if "effort" in options else planned
+    # TensorRT's full-range weights would saturate in stock ONNX Runtime on some CPUs.
+    is_safe = options.get("target") != "tensorrt"
+    assert make(tmp_path, *KINDS[name](), **options).sqnr_db(stock=is_safe) > 32
+
+
+def test_a_new_target_is_one_row(tmp_path, monkeypatch):
+    wide = replace(CALIBRATED, dtype="uint16")
+    row = Target(inputs={"Conv": (wide,), "Gemm": (wide,)}, activations=wide, int32_bias=False)
+    model, data = KINDS["opset_twenty_one"]()
+    narrow = planned(tmp_path, model, data, target="vnni")
+    monkeypatch.setitem(TARGETS, "vnni", row)
+    result = planned(tmp_path, model, data, target="vnni")
+    assert np.dtype(np.uint16) in {value.dtype for value in result.constants.values()}
+    assert result.sqnr_db() > narrow.sqnr_db(stock=False) + 5
 
 
 @pytest.mark.parametrize(

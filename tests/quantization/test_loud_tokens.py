@@ -5,7 +5,7 @@ import pytest
 
 import qtool
 from tests.engine.models import parse, sqnr_db
-from tests.quantization.kit import matrix, normal, quantized
+from tests.quantization.kit import matrix, normal, planned, quantized
 
 
 def with_a_loud_first_token(opset=17, loudness=300.0, bias="y = Add(m, B)"):
@@ -39,22 +39,20 @@ def test_quiet_tokens_keep_their_precision(tmp_path, model, options):
 
 
 def test_static_ranges_lose_them_and_are_still_given_on_request(tmp_path):
-    result = quantized(
-        tmp_path, *with_a_loud_first_token(), activations="static", allow_collapse=True
-    )
+    result = planned(tmp_path, *with_a_loud_first_token(), activations="static")
     assert result.treatments == ["static"]
     assert quiet_sqnr_db(result) < 10
 
 
 def test_even_tokens_get_no_extra_operators(tmp_path):
-    assert "ReduceMax" not in quantized(tmp_path, *with_a_loud_first_token(loudness=1.0)).ops
+    assert "ReduceMax" not in planned(tmp_path, *with_a_loud_first_token(loudness=1.0)).ops
 
 
 def test_a_token_of_zeros_gives_the_bias(tmp_path):
     model, data = with_a_loud_first_token()
     silent = data["x"].copy()
     silent[:, 1:] = 0
-    assert quiet_sqnr_db(quantized(tmp_path, model, data), {"x": silent}) > 30
+    assert quiet_sqnr_db(planned(tmp_path, model, data), {"x": silent}) > 30
 
 
 def test_the_analysis_and_a_saved_plan_follow_it(tmp_path):

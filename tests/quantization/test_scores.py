@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine.models import parse
 from tests.quantization.kinds import KINDS
-from tests.quantization.kit import kernel, normal, quantized
+from tests.quantization.kit import kernel, normal, planned, quantized
 
 FRESH = {"x": normal(64, 8, 16, seed=1)}
 
@@ -39,7 +39,7 @@ def detector(body, result="N,2,16", likeness=0.2):
     ],
 )
 def test_a_score_reaches_what_calibration_never_saw(tmp_path, body, result):
-    done = quantized(tmp_path, *detector(body, result))
+    done = planned(tmp_path, *detector(body, result))
     expected, *results = done.outputs(FRESH)[0]
     for actual in results:
         assert np.median(actual[expected > 0.99]) > 0.98
@@ -50,7 +50,7 @@ def test_a_score_reaches_what_calibration_never_saw(tmp_path, body, result):
 def test_a_layer_reads_a_score_over_its_whole_range(tmp_path):
     body = "s = Sigmoid(a) t = Transpose<perm=[0,2,1]>(s) y = MatMul(t, Eye)"
     model, data = detector(body, "N,16,2", likeness=0.1)
-    expected, *results = quantized(tmp_path, model, data, activations="static").outputs(FRESH)[0]
+    expected, *results = planned(tmp_path, model, data, activations="static").outputs(FRESH)[0]
     for actual in results:
         assert np.median(actual[expected > 0.99]) > 0.98
 
@@ -67,7 +67,7 @@ def test_a_quantized_output_holds_every_score(tmp_path, body, top):
 
 def test_a_logit_that_the_whole_range_would_drown_is_not_rounded(tmp_path):
     model, data = detector("y = Sigmoid(a)", likeness=0.01)
-    done = quantized(tmp_path, model, data)
+    done = planned(tmp_path, model, data)
     assert done.treatments == ["weight_only"]
     assert done.sqnr_db() > 40
     assert done.sqnr_db(FRESH) > 40
@@ -75,6 +75,6 @@ def test_a_logit_that_the_whole_range_would_drown_is_not_rounded(tmp_path):
 
 @pytest.mark.parametrize("name", ["squeeze_and_excite", "silu_split_concat_resize"])
 def test_gates_between_layers_keep_their_calibrated_ranges(tmp_path, monkeypatch, name):
-    usual = quantized(tmp_path, *KINDS[name]()).constants
+    usual = planned(tmp_path, *KINDS[name]()).constants
     monkeypatch.setattr("qtool.quantization.placement.score_ranges", lambda model: {})
-    np.testing.assert_equal(usual, quantized(tmp_path, *KINDS[name]()).constants)
+    np.testing.assert_equal(usual, planned(tmp_path, *KINDS[name]()).constants)
