@@ -31,8 +31,8 @@ REPEATED = f"{LENGTH} i = Range(Zero, n, One) k = Mod(i, One) y = Gather<axis=1>
 
 def float_layers(folder, model):
     onnx.save(model, folder / "model.onnx")
-    layers = preview(load_model(folder / "model.onnx")).layers
-    return {name for name, layer in layers.items() if "length" in layer.reason}
+    layers = preview(load_model(folder / "model.onnx")).nodes()
+    return {layer.name for layer in layers if "length" in layer.reason}
 
 
 @pytest.mark.parametrize(
