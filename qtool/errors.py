@@ -37,13 +37,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
-def check_choice(option: str, value: object, known: Sequence[str]) -> None:
-    if value not in known:
-        raise QtoolError(
-            f"{option} is one of {', '.join(known)}, not {value!r}.{suggestion(str(value), known)}"
-        )
-
-
 def some_of(names: Sequence[str], shown: int = 3) -> str:
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + more

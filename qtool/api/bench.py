@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from qtool.api.data import open_data_for
+from qtool.api.options import BenchOptions
 from qtool.data.conform import is_attention_mask
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource
@@ -21,21 +23,10 @@ from qtool.graph.load import ModelFile, load_model
 from qtool.graph.save import open_file_in_ort
 from qtool.kernels.cpus import cpu_name
 from qtool.notices import warn
-from qtool.resources import Resources
+from qtool.options import gather
 from qtool.signature import Array, Feeds, TensorSpec
 
 _IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 64
-
-
-@dataclass(frozen=True, kw_only=True)
-class BenchOptions(Resources):
-    engines: Sequence[str] = ()
-    """Empty for all that are installed."""
-    shapes: Sequence[str] = ()
-    batch_size: int | None = None
-    seconds: float = 2.0
-    profile: bool = False
-    backend: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,15 +58,11 @@ class Benchmark:
     profiles: dict[str, list[LayerTime]] = field(default_factory=dict)
 
 
-def bench(
-    models: Sequence[Path],
-    options: BenchOptions,
-    data: DataSource | None = None,
-    data_options: DataOptions | None = None,
-) -> Benchmark:
-    result, sizes = Benchmark(cpu_name()), _parsed(options.shapes)
-    engines = list(options.engines) or ["onnxruntime", "openvino", "qtool"]
-    if not options.engines and find_spec("openvino") is None:
+def bench(models: Sequence[Path], data: DataSource | None = None, **keywords: Any) -> Benchmark:
+    options, data_options = gather(keywords, BenchOptions, DataOptions)
+    result, sizes = Benchmark(cpu_name()), _parsed(options.shape)
+    engines = list(options.runtime) or ["onnxruntime", "openvino", "qtool"]
+    if not options.runtime and find_spec("openvino") is None:
         engines.remove("openvino")
     entrants: list[tuple[str, str, float, Runner, Feeds]] = []
     known: set[str] = set()
@@ -97,7 +84,7 @@ def bench(
                 run(feeds)
                 entrants.append((str(path), engine, load, run, feeds))
             except QtoolError as error:
-                if options.engines:
+                if options.runtime:
                     raise
                 warn(f"{engine} is left out. {error}")
         if options.profile:
@@ -153,14 +140,14 @@ def _feeds(
     sizes: Mapping[str, list[int]],
     options: BenchOptions,
     data: DataSource | None,
-    data_options: DataOptions | None,
+    data_options: DataOptions,
 ) -> Feeds:
     batch = options.batch_size or 1
     if data is None:
         return made_up_feeds(file.inputs, sizes, batch)
     if sizes:
         raise QtoolError("--shape is for made-up inputs. With --data, the samples set the shapes.")
-    dataset = open_data_for(file, data, data_options or DataOptions(), options, with_labels=False)
+    dataset = open_data_for(file, data, data_options, options, with_labels=False)
     return next(iter(dataset.batches(batch))).feeds
 
 

@@ -158,7 +158,7 @@ class BudgetSearch:
     @property
     def _plain_gates(self) -> Gates:
         return replace(
-            self.gates, confidence=None, baseline=None, baseline_tolerance=None, min_metric=None
+            self.gates, confidence=None, baseline=None, baseline_tolerance=(), min_metric=()
         )
 
     def _parts(

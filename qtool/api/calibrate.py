@@ -1,13 +1,12 @@
 """`qtool.calibrate`: what a model's tensors look like on some data."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qtool.api.data import open_data_for
 from qtool.api.inputs import named_files
-from qtool.api.keywords import gather
+from qtool.api.options import CalibrateOptions
 from qtool.calibration.file import write_calibration
 from qtool.calibration.record import Calibration
 from qtool.cluster import passes
@@ -16,33 +15,22 @@ from qtool.data.options import DataOptions
 from qtool.data.shares import shares_of
 from qtool.data.sources import DataSource
 from qtool.errors import QtoolError
-from qtool.evaluation.options import EvalOptions
 from qtool.files import StrPath, check_output
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.normalise import normalise
+from qtool.options import gather
 
 
 def calibrate(
-    model: StrPath,
-    data: DataSource,
-    output: StrPath | None = None,
-    *,
-    shard: tuple[int, int] | None = None,
-    cluster: str | None = None,
-    threads: int | None = None,
-    device: str = "cpu",
-    op_libraries: Sequence[StrPath] = (),
-    **options: Any,
+    model: StrPath, data: DataSource, output: StrPath | None = None, **options: Any
 ) -> Calibration:
     """Gather statistics, as `qtool calibrate` does, and write them to `output` if it is given.
 
-    `shard=(i, n)` takes the i-th of n parts of the data, counted from 1. `options` are the
-    command's data options, with underscores. `qtool.quantize` takes the result as `calibration`.
+    `options` are the command's, with underscores. `shard=(i, n)` takes the i-th of n parts of the
+    data, counted from 1. `qtool.quantize` takes the result as `calibration`.
     """
-    (data_options,) = gather(options, DataOptions)
-    file = load_model(model)
-    libraries = [Path(library) for library in op_libraries]
-    running = EvalOptions(cluster=cluster, threads=threads, device=device, op_libraries=libraries)
+    running, data_options = gather(options, CalibrateOptions, DataOptions)
+    file, shard = load_model(model), running.shard
     dataset = open_data_for(file, data, data_options, running, with_labels=False)
     if output is not None:
         check_output(

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
@@ -12,7 +11,7 @@ from pydantic import PlainValidator
 from qtool import notices
 from qtool.api.data import conventions_in, open_data_for
 from qtool.api.inputs import named_files
-from qtool.api.keywords import gather
+from qtool.api.options import ReportOptions
 from qtool.calibration.digest import Sketch, is_held_out, overlap_with_record
 from qtool.cluster import passes
 from qtool.data.dataset import Dataset
@@ -28,11 +27,13 @@ from qtool.evaluation.runners import check_pair
 from qtool.files import StrPath
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.normalise import normalise
+from qtool.options import gather
 from qtool.report.build import build_report
 from qtool.report.schema import CalibrationInfo, PlannedLayer, Quantization, Report
 from qtool.report.write import check_report_paths, write_report
 
 
+@notices.gathering()
 def evaluate(
     float_model: StrPath,
     quantized_model: StrPath,
@@ -46,38 +47,25 @@ def evaluate(
     `options` are the command's, with underscores: `max_drop=1`, `metric="f1"`, `layers=True`.
     A failed gate raises nothing: read `passed` in the result, which has the JSON report's fields.
     """
-    groups = gather(options, DataOptions, EvalOptions, Gates, LayerOptions)
-    paths = [Path(p) for p in ([report] if isinstance(report, str | os.PathLike) else report)]
-    return evaluate_with(float_model, quantized_model, data, paths, *groups)
-
-
-@notices.gathering()
-def evaluate_with(
-    float_model: StrPath,
-    quantized_model: StrPath,
-    data: DataSource,
-    reports: Sequence[Path],
-    data_options: DataOptions,
-    options: EvalOptions,
-    gates: Gates,
-    layer_options: LayerOptions,
-) -> Report:
+    data_options, running, gates, layer_options, outputs = gather(
+        {**options, "report": report}, DataOptions, EvalOptions, Gates, LayerOptions, ReportOptions
+    )
     started = time.monotonic()
     reference, quantized = load_model(float_model), load_model(quantized_model)
     check_pair(reference, quantized)
     quantization = _recorded_in(quantized)
-    if options.eval_samples is not None:
-        data_options = replace(data_options, samples=options.eval_samples)
-    dataset = open_data_for(reference, data, data_options, options, known=conventions_in(quantized))
-    named = named_files(data_options, options, gates)
-    check_report_paths(reports, [*reference.files, *quantized.files, *dataset.files, *named])
+    if running.eval_samples is not None:
+        data_options = replace(data_options, samples=running.eval_samples)
+    dataset = open_data_for(reference, data, data_options, running, known=conventions_in(quantized))
+    named = named_files(data_options, running, gates)
+    check_report_paths(outputs.report, [*reference.files, *quantized.files, *dataset.files, *named])
 
-    comparison = Comparison(reference, dataset, options, gates)
+    comparison = Comparison(reference, dataset, running, gates)
     ranking = None
-    with passes.open_cluster(options) as cluster:
+    with passes.open_cluster(running) as cluster:
         if layer_options.layers:
-            sums = passes.layer_sums(cluster, reference, quantized, options)
-            ranking = LayerAnalysis(normalise(reference), quantized, options).run(
+            sums = passes.layer_sums(cluster, reference, quantized, running)
+            ranking = LayerAnalysis(normalise(reference), quantized, running).run(
                 dataset, layer_options.layer_samples, data_options.seed, sums
             )
         tallies = passes.tally(cluster, comparison, quantized)
@@ -89,18 +77,18 @@ def evaluate_with(
         source=source,
         tallies=tallies,
     )
-    report = build_report(
+    result = build_report(
         "eval",
         measured,
         gates,
         started=started,
-        options=(data_options, options, layer_options),
+        options=(data_options, running, layer_options),
         quantization=quantization,
         ranking=ranking,
     )
-    for path in reports:
-        write_report(report, path)
-    return report
+    for path in outputs.report:
+        write_report(result, path)
+    return result
 
 
 def _recorded_in(quantized: ModelFile) -> Quantization | None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from qtool import notices
 from qtool.api.budget import Attempt, BudgetSearch, Found, is_budget, summarise
 from qtool.api.describe import describe
-from qtool.api.keywords import gather
+from qtool.api.options import ReportOptions
 from qtool.api.outputs import Outputs
 from qtool.api.request import QuantizeRequest, given_calibration, input_files, is_unseen, open_data
 from qtool.api.verify import check_is_useful, verify
@@ -30,6 +30,7 @@ from qtool.evaluation.samples import spread
 from qtool.files import StrPath
 from qtool.graph import normalise
 from qtool.graph.load import ModelFile, load_model
+from qtool.options import gather
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit import emit
 from qtool.quantization.options import PlanOptions, QuantizeOptions
@@ -64,28 +65,23 @@ def quantize(
     `options` are the command's, with underscores: `effort="high"`, `max_drop=1`. A failed gate
     raises nothing: read `passed` in the result, and `models.quantized.path` for the file written.
     """
-    own, plan_options, data_options, eval_options, gates = gather(
-        options, QuantizeOptions, PlanOptions, DataOptions, EvalOptions, Gates
+    groups = QuantizeOptions, PlanOptions, DataOptions, EvalOptions, Gates, ReportOptions
+    own, plan_options, data_options, eval_options, gates, outputs = gather(
+        {**options, "report": report}, *groups
     )
-    reports = [report] if isinstance(report, str | os.PathLike) else report
-    return quantize_with(
-        QuantizeRequest(
-            model=model,
-            output=Path(output),
-            data=data,
-            calibration=calibration,
-            eval_data=eval_data,
-            reports=[Path(path) for path in reports],
-            options=own,
-            plan_options=plan_options,
-            data_options=data_options,
-            eval_options=eval_options,
-            gates=gates,
-        )
+    request = QuantizeRequest(
+        model=model,
+        output=Path(output),
+        data=data,
+        calibration=calibration,
+        eval_data=eval_data,
+        reports=outputs.report,
+        options=own,
+        plan_options=plan_options,
+        data_options=data_options,
+        eval_options=eval_options,
+        gates=gates,
     )
-
-
-def quantize_with(request: QuantizeRequest) -> Report:
     with notices.gathering(), passes.open_cluster(request.eval_options) as cluster:
         return _quantize(request, _Job(request, cluster))
 
@@ -110,8 +106,8 @@ class _Job:
 
     def __init__(self, request: QuantizeRequest, cluster: "Cluster | None") -> None:
         self._cluster, self._started = cluster, time.monotonic()
-        replayed, kept = request.plan_options.plan, request.plan_options.save_plan
-        self.saved = None if replayed is None else read_plan(Path(replayed))
+        replayed = request.plan_options.plan
+        self.saved = None if replayed is None else read_plan(replayed)
         if self.saved:
             request = replace(request, options=self.saved.options_under(request.options))
         self.request, self.file = request, load_model(request.model)
@@ -126,7 +122,7 @@ class _Job:
         self._judged_on = self.held_out or self._scored
         if self._scored and not self.held_out and (count := request.eval_options.eval_samples):
             self._judged_on = spread(self._scored, count)
-        self._plan_path = None if kept is None else Path(kept)
+        self._plan_path = request.plan_options.save_plan
         inputs = input_files(request, self.file, *datasets)
         self.outputs = Outputs(request.output, request.reports, inputs, self._plan_path)
         if self._judged_on and request.gates.needing_data:  # refuses a gate that cannot be computed

@@ -61,7 +61,7 @@ def open_data(
         data = scored = opened(with_labels=False, known=known)
         known = data.conventions | known
         if request.eval_data is None:
-            if gates.drops or gates.floors or gates.baseline or running.metrics:
+            if gates.drops or gates.floors or gates.baseline or running.metric:
                 scored = opened(known=known)
         elif gates.drops:
             with suppress(QtoolError):  # a budget search can use labels here, but needs none

@@ -21,9 +21,10 @@ from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource
 from qtool.engine.session import Session
 from qtool.errors import QtoolError, some_of
-from qtool.evaluation.options import EvalOptions
+from qtool.evaluation.options import EngineOptions
 from qtool.files import atomic_folder, atomic_path, check_not_read, check_output, scratch_folder
 from qtool.graph.load import load_model
+from qtool.options import gather
 from qtool.signature import Array, TensorSpec
 
 _BATCH_SIZE = 8
@@ -47,10 +48,9 @@ class Saved:
     session: Session
 
 
-def run_on_data(
-    model: Path, data: DataSource, output: Path, data_options: DataOptions, options: EvalOptions
-) -> Saved:
+def run_on_data(model: Path, data: DataSource, output: Path, **keywords: Any) -> Saved:
     """An `.npz` gets samples on axis 0; any other `output` is a folder."""
+    options, data_options = gather(keywords, EngineOptions, DataOptions)
     dataset = open_data_for(load_model(model), data, data_options, options, with_labels=False)
     gc.collect()  # frees that copy of the weights before the engine makes its own
     session = Session.using(options, model, options.backend)

@@ -1,13 +1,13 @@
 """`qtool bench`."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from qtool.cli import console, options
-from qtool.cli.data_options import data_options
+from qtool.api.options import BenchOptions
+from qtool.cli import console
+from qtool.cli.options import PATH, examples, options_from
 from qtool.cli.tables import print_table
 from qtool.data.options import DataOptions
 
@@ -16,50 +16,20 @@ if TYPE_CHECKING:
 
 
 @click.command(
-    epilog=options.examples(
+    epilog=examples(
         "qtool bench model.onnx model.int8.onnx",
         "qtool bench bert.int8.onnx --shape tokens=128 --profile",
     )
 )
-@click.argument("models", nargs=-1, required=True, type=options.PATH, metavar="MODEL...")
-@click.option("--data", type=options.PATH, metavar="PATH", help="Samples. Default: made-up inputs.")
-@click.option(
-    "--shape",
-    "shapes",
-    multiple=True,
-    metavar="NAME=SIZE",
-    help="Fix a symbolic axis (tokens=128) or a whole input (image=1x3x224x224). Repeatable.",
-)
-@click.option(
-    "--runtime",
-    "engines",
-    multiple=True,
-    type=click.Choice(["qtool", "onnxruntime", "openvino"]),
-    help="A runtime to time. Repeatable. Default: all that are installed.",
-)
-@click.option(
-    "--seconds",
-    type=click.FloatRange(0.01, 3600),
-    default=2.0,
-    show_default=True,
-    metavar="S",
-    help="How long to time each model in each runtime.",
-)
-@click.option("--profile", is_flag=True, help="Show each layer's kernel, time and GMAC/s.")
+@click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
+@click.option("--data", type=PATH, metavar="PATH", help="Samples. Default: made-up inputs.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-@options.session_options
-@data_options
-def command(
-    models: tuple[Path, ...],
-    data: Path | None,
-    as_json: bool,
-    data_options: DataOptions,
-    **settings: Any,
-) -> None:
+@options_from(BenchOptions, DataOptions)
+def command(as_json: bool, **given: Any) -> None:
     """Time models on qtool's engine, ONNX Runtime and OpenVINO, taking turns."""
-    from qtool.api.bench import BenchOptions, bench
+    from qtool.api.bench import bench
 
-    result = bench(models, BenchOptions(**settings), data, data_options)
+    result = bench(**given)
     if as_json:
         console.print_json(asdict(result))
         return

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from qtool.cli.data_options import CommaList, ImageSize
+from qtool.cli.options import Separated
 from qtool.errors import QtoolError, brief, suggestion
 
 VERSION = 1
@@ -111,12 +111,7 @@ def _default(
     if option.is_flag:
         if not isinstance(value, bool):
             raise click.BadParameter(f"write true or false without quotes, not {value!r}.")
-        if f"--{key}" in option.secondary_opts:
-            return {name: not value}
-        meaning = option.to_info_dict()["flag_value"]
-        if option.secondary_opts or meaning is True:
-            return {name: value}
-        return {name: meaning} if value else {}
+        return {name: not value if f"--{key}" in option.secondary_opts else value}
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, bool | dict | list) or item == "" for item in items):
         raise click.BadParameter(f"write text or a number, not {value!r}.")
@@ -127,7 +122,7 @@ def _default(
         result = texts
     elif not isinstance(value, list):
         result = texts[0]
-    elif isinstance(option.type, CommaList | ImageSize):
+    elif isinstance(option.type, Separated):
         result = texts
     elif name == "classes":
         result = ",".join(map(str, items))

@@ -1,28 +1,14 @@
 """`qtool eval`."""
 
-from pathlib import Path
+from typing import Any
 
 import click
 
-from qtool.cli.data_options import data_options
-from qtool.cli.eval_options import conclude, eval_options, gate_options, json_option, report_option
-from qtool.cli.options import PATH, examples, grouped
+from qtool.api.options import ReportOptions
+from qtool.cli.options import PATH, examples, options_from
+from qtool.cli.verdict import conclude, json_option
 from qtool.data.options import DataOptions
 from qtool.evaluation.options import EvalOptions, Gates, LayerOptions
-
-_layer_options = grouped(
-    "layer_options",
-    LayerOptions,
-    click.option(
-        "--layers", is_flag=True, help="Rank the layers by what each costs at the output."
-    ),
-    click.option(
-        "--layer-samples",
-        type=click.IntRange(min=1),
-        metavar="N",
-        help="Samples for --layers. Default: 32, and down to 4 for a large model.",
-    ),
-)
 
 
 @click.command(
@@ -36,38 +22,15 @@ _layer_options = grouped(
 @click.option(
     "--data", type=PATH, required=True, help="Samples to compare on, with labels if you have them."
 )
-@_layer_options
-@report_option
+@options_from(LayerOptions, ReportOptions)
 @json_option
-@gate_options
-@eval_options
-@data_options
-def command(
-    float_model: Path,
-    quantized_model: Path,
-    data: Path,
-    layer_options: LayerOptions,
-    reports: tuple[Path, ...],
-    as_json: bool,
-    gates: Gates,
-    eval_options: EvalOptions,
-    data_options: DataOptions,
-) -> None:
+@options_from(Gates, EvalOptions, DataOptions)
+def command(as_json: bool, **given: Any) -> None:
     """Compare a quantized model with its float original.
 
     Measures the task's metrics, how close each output stays, size, latency and the share of the
     work done in int8. Exits with 1 if a gate fails or the model has collapsed.
     """
-    from qtool.api.evaluate import evaluate_with
+    from qtool.api.evaluate import evaluate
 
-    report = evaluate_with(
-        float_model,
-        quantized_model,
-        data,
-        reports,
-        data_options,
-        eval_options,
-        gates,
-        layer_options,
-    )
-    conclude(report, as_json)
+    conclude(evaluate(**given), as_json)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 @click.argument("model", type=options.PATH)
 @click.option("--all-layers", is_flag=True, help="List every layer, not only a summary.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-@options.op_library_option
-def command(model: Path, all_layers: bool, as_json: bool, op_libraries: tuple[Path, ...]) -> None:
+@options.options_from(Resources, only="op_libraries")
+def command(model: Path, all_layers: bool, as_json: bool, **given: Any) -> None:
     """Show a model's inputs, operators and size, and what runs or would run in int8."""
     from qtool.api.inspect import inspect
     from qtool.report.wording import plural, size
 
-    found = inspect(model, Resources(op_libraries=op_libraries))
+    found = inspect(model, Resources(**given))
     if as_json:
         console.print_json(asdict(found))
         return

@@ -1,21 +1,23 @@
-"""Options that several commands share, and the means to declare more."""
+"""Click options made from the declared ones, and what else commands share."""
 
-import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import click
+from click.core import ParameterSource
+
+from qtool.options import Option, Options, alternatives, options_of
 
 Callback = Callable[..., Any]
-Decorator = Callable[[Callback], Callback]
-
-BACKENDS = ("native", "reference", "mkl", "xla")
 
 # The library checks paths, with better messages. This type completes them in a shell, and makes
 # those in a config file relative to it.
 PATH = click.Path(path_type=Path, readable=False)
+
+_TYPES: dict[Any, Any] = {int: click.INT, float: click.FLOAT, Path: PATH}
 
 
 def examples(*commands: str) -> str:
@@ -23,84 +25,64 @@ def examples(*commands: str) -> str:
     return "\n  ".join([f"\b\nExample{'s' if len(commands) > 1 else ''}:", *commands])
 
 
-def grouped(name: str, kind: type[Any], *options: Decorator) -> Decorator:
-    """Hand these options to a command as one dataclass, whose fields have their names."""
-    fields = [field.name for field in dataclasses.fields(kind)]
-    has_default = {f.name for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING}
+def options_from(*groups: type[Options], only: str = "") -> Callable[[Callback], Callback]:
+    """Give a command these groups' options. It gets those that the user set, as keywords."""
+    declared = [x for group in groups for x in options_of(group).values() if only in ("", x.name)]
 
     def decorate(command: Callback) -> Callback:
         @functools.wraps(command)
-        def gathered(*args: Any, **values: Any) -> Any:
-            given = {field: values.pop(field) for field in fields if field in values}
-            # An option that was left out keeps the field's own default.
-            kept = {f: v for f, v in given.items() if v is not None or f not in has_default}
-            group = kind(**kept)
-            return command(*args, **values, **{name: group})
+        def with_given(**values: Any) -> Any:
+            source = click.get_current_context().get_parameter_source
+            unset = {x.name for x in declared if source(x.name) is ParameterSource.DEFAULT}
+            return command(**{name: value for name, value in values.items() if name not in unset})
 
-        decorated: Callback = gathered
-        for option in reversed(options):
-            decorated = option(decorated)
+        decorated: Callback = with_given
+        for x in reversed(declared):
+            decorated = click.option(x.flag, x.name, cls=DeclaredOption, declared=x)(decorated)
         return decorated
 
     return decorate
 
 
-class SectionOption(click.Option):
-    """An option that `--help` lists under a heading of its own."""
+class DeclaredOption(click.Option):
+    def __init__(self, names: list[str], declared: Option) -> None:
+        self.section, kinds = declared.section, alternatives(declared.type)
+        kind = kinds[0]
+        if get_origin(kind) is tuple:
+            kind = alternatives(get_args(kind)[0])[0]
+        parser = _TYPES.get(kind, click.STRING)
+        if get_origin(kind) is Literal:
+            parser = click.Choice(get_args(kind), case_sensitive=False)
+        elif declared.separators and str not in kinds:
+            parser = Separated(parser, declared.separators)
+        super().__init__(
+            names,
+            type=click.BOOL if kind is bool else parser,
+            is_flag=kind is bool,
+            multiple=declared.is_repeatable,
+            default=declared.default,
+            show_default=kind is not bool and declared.default not in (None, ()),
+            envvar=declared.envvar,
+            show_envvar=bool(declared.envvar),
+            metavar=declared.metavar or ("N" if kind is int else None),
+            help=declared.help,
+        )
 
-    def __init__(self, *args: Any, section: str, **settings: Any) -> None:
-        super().__init__(*args, **settings)
-        self.section = section
+
+class Separated(click.ParamType):  # type: ignore[type-arg]
+    """Such as `a,b,c` or `480x640` on the command line, or a list in a config file."""
+
+    name = "list"
+
+    def __init__(self, item: Any, separators: str) -> None:
+        self._item, self._pattern = item, f"[{separators}]"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        texts = value if isinstance(value, list | tuple) else re.split(self._pattern, str(value))
+        items = tuple(self._item.convert(str(text).strip(), param, ctx) for text in texts)
+        return items[0] if len(items) == 1 else items
 
 
 def section_of(option: click.Option) -> str:
-    return option.section if isinstance(option, SectionOption) else "Options"
-
-
-threads_option = click.option(
-    "--threads",
-    type=click.IntRange(1, 1024),
-    metavar="N",
-    help="Threads to compute on. Default: the cores this process may use.",
-)
-cluster_option = click.option(
-    "--cluster",
-    metavar="ADDRESS|local",
-    help="Spread the samples over the workers of this Dask scheduler, or over local processes.",
-)
-backend_option = click.option(
-    "--backend",
-    type=click.Choice(BACKENDS),
-    envvar="QTOOL_BACKEND",
-    show_envvar=True,
-    help="Kernels for the int8 layers. Default: native.",
-)
-device_option = click.option(
-    "--device",
-    type=click.Choice(["cpu", "gpu"]),
-    default="cpu",
-    show_default=True,
-    help="Where the float model and the xla backend run.",
-)
-op_library_option = click.option(
-    "--op-library",
-    "op_libraries",
-    type=PATH,
-    multiple=True,
-    metavar="FILE",
-    help="A shared library of custom ONNX Runtime operators. Repeatable.",
-)
-batch_size_option = click.option(
-    "--batch-size",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="Samples in each call of the model, unless the model fixes that.",
-)
-
-
-def session_options(command: Callback) -> Callback:
-    """The options of a command that runs a model on the engine."""
-    shared = (batch_size_option, threads_option, backend_option, device_option, op_library_option)
-    for option in reversed(shared):
-        command = option(command)
-    return command
+    """The heading that `--help` lists it under."""
+    return option.section if isinstance(option, DeclaredOption) else "Options"

@@ -18,7 +18,7 @@ from qtool.errors import QtoolError, install_command
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.layers.sums import LayerSums
-from qtool.evaluation.options import EvalOptions, Gates
+from qtool.evaluation.options import ClusterOptions, EvalOptions, Gates
 from qtool.evaluation.runners import is_dynamic, open_engine, runners_to_judge
 from qtool.evaluation.tally import Tallies
 from qtool.graph.load import ModelFile, load_model
@@ -35,7 +35,7 @@ class _Mergeable(Protocol):
 _Sum = TypeVar("_Sum", bound=_Mergeable)
 
 
-def open_cluster(options: EvalOptions) -> AbstractContextManager["Cluster | None"]:
+def open_cluster(options: ClusterOptions) -> AbstractContextManager["Cluster | None"]:
     if options.cluster is None:
         return nullcontext()
     if find_spec("distributed") is None:
@@ -50,7 +50,7 @@ def collect(
     file: ModelFile,
     model: ir.Model,
     dataset: Dataset,
-    options: EvalOptions,
+    options: ClusterOptions,
 ) -> Calibration:
     """`model` is the file's, normalised."""
     if cluster is None:
@@ -70,7 +70,7 @@ def tally(
     if cluster is None:
         return None
     # Gates are judged here. Workers only need to know which metrics they name.
-    gates = Gates(max_drop=dict.fromkeys(comparison.gates.metric_names, 0))
+    gates = Gates(max_drop=tuple(f"{name}=0" for name in comparison.gates.metric_names))
     start = partial(_start_evaluation, comparison.dataset, comparison.options, gates)
     models = [comparison.model, quantized]
     return _merged(cluster.spread("Evaluating", start, models, comparison.dataset))
@@ -97,12 +97,12 @@ def _merged(shares: Iterator[_Sum]) -> _Sum:
     return total
 
 
-def _collector(file: ModelFile, model: ir.Model, options: EvalOptions) -> Collector:
+def _collector(file: ModelFile, model: ir.Model, options: ClusterOptions) -> Collector:
     return Collector(model, file.sha256, options.on(options.float_device))
 
 
 def _start_calibration(
-    dataset: Dataset, options: EvalOptions, paths: Sequence[Path], threads: int
+    dataset: Dataset, options: ClusterOptions, paths: Sequence[Path], threads: int
 ) -> Callable[[range], Calibration]:
     file = load_model(paths[0])
     collector = _collector(file, normalise(file), replace(options, threads=threads))

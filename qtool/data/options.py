@@ -1,13 +1,14 @@
-"""How to read data. This module stays light, since `--help` imports it."""
+"""How to read data."""
 
-import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
-from qtool.errors import QtoolError, check_choice
-from qtool.files import StrPath
+from qtool.errors import QtoolError
+from qtool.options import Options, option
 
 Preset = Literal["imagenet", "inception", "clip", "yolo", "caffe"]
 ChannelOrder = Literal["rgb", "bgr"]
@@ -18,82 +19,101 @@ Separator = Literal["comma", "semicolon", "tab", "bar", "space"]
 Size = int | tuple[int, int]
 """One side, or height and width."""
 
-CHOICES: dict[str, tuple[str, ...]] = {
-    "preset": get_args(Preset),
-    "channel_order": get_args(ChannelOrder),
-    "interpolation": get_args(Interpolation),
-    "pairs": get_args(Pairs),
-    "decimal": get_args(Decimal),
-    "separator": get_args(Separator),
-}
 MAX_TOKENS = 1 << 20
+
+_SIZE = {"separators": "xX,", "above": 0, "below": 1_000_000}
+_data, _images, _text = (partial(option, section=s) for s in ("Data", "Images", "Text and tables"))
+
+
+def _as_names(given: Any) -> Any:
+    """A number may name a column or a class."""
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return tuple(map(str, given))
+    return str(given) if isinstance(given, int) else given
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    """Each field is the command-line option of the same name."""
+class DataOptions(Options):
+    samples: int | None = _data(None, "Use a seeded subset of N of the samples of --data.", above=0)
+    seed: int = _data(0, "Another subset for --samples.")
+    feeds: bool = _data(False, "Each file is one whole call of the model, and is never sliced.")
+    loader: str | None = _data(None, "Read the data with your own function.", "MODULE:FUNCTION")
+    padding: str | None = _data(
+        None, "A mask's value at padding, or none. Default: by the model.", "INPUT=0|1"
+    )
+    labels: Path | None = _data(None, "Images' labels: a table, or a folder of YOLO files.")
+    no_labels: bool = _data(False, "Ignore the data's labels.")
+    classes: str | Path | tuple[str, ...] | None = _data(
+        None,
+        "Class names in the model's order: a list, or a file.",
+        "FILE|A,B",
+        separators=",",
+        prepare=_as_names,
+    )
 
-    samples: int | None = None
-    seed: int = 0
-    feeds: bool = False
-    loader: str | None = None
-    padding: str | None = None
+    preset: Preset | None = _images(None, "A usual preprocessing. The options below override it.")
+    preprocessor: Path | None = _images(
+        None, "A Hugging Face preprocessor_config.json, or its folder."
+    )
+    resize: Size | None = _images(
+        None,
+        "Resize the shorter side to N, or the image to HxW.",
+        "N|HxW",
+        **_SIZE,
+    )
+    crop: Size | None = _images(None, "Then keep the centre.", "N|HxW", **_SIZE)
+    letterbox: bool = _images(False, "Fit the whole image in the input, and pad with grey.")
+    interpolation: Interpolation | None = _images(
+        None, "The filter of a resize. Default: bilinear."
+    )
+    bit_depth: int | None = _images(
+        None, "How many bits of a 16-bit image are in use, such as 12.", at_least=1, at_most=16
+    )
+    pixel_range: float | None = _images(
+        None, "Scale pixels to go from 0 to MAX. Default: 1.", "MAX", above=0
+    )
+    mean: tuple[float, ...] | None = _images(
+        None, "Then subtract this from each of the model's channels.", "A,B,C", separators=","
+    )
+    std: tuple[float, ...] | None = _images(
+        None, "Then divide by this.", "A,B,C", separators=",", above=0
+    )
+    channel_order: ChannelOrder | None = _images(
+        None, "The model's order of colours. Default: rgb."
+    )
 
-    labels: StrPath | None = None
-    no_labels: bool = False
-    classes: StrPath | Sequence[str] | None = None
-
-    preset: Preset | None = None
-    preprocessor: StrPath | None = None
-    resize: Size | None = None
-    crop: Size | None = None
-    letterbox: bool = False
-    interpolation: Interpolation | None = None
-    bit_depth: int | None = None
-    pixel_range: float | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    channel_order: ChannelOrder | None = None
-
-    tokenizer: StrPath | None = None
-    max_length: int | None = None
-    pairs: Pairs | None = None
-
-    columns: Sequence[str] | None = None
-    label_column: str | None = None
-    header: bool | None = None
-    separator: Separator | None = None
-    decimal: Decimal | None = None
-    encoding: str | None = None
+    tokenizer: Path | None = _text(None, "A Hugging Face tokenizer.json, or its folder.")
+    max_length: int | None = _text(
+        None,
+        "Cut and pad texts to N tokens. Default: the longest text.",
+        above=0,
+        at_most=MAX_TOKENS,
+    )
+    pairs: Pairs | None = _text(
+        None, "Encode a pair's texts as one sample or two. Default: by the model."
+    )
+    columns: tuple[str, ...] | None = _text(
+        None,
+        "The text or feature columns, by name or from 1.",
+        "A,B",
+        separators=",",
+        prepare=_as_names,
+    )
+    label_column: str | None = _text(None, "The column of labels or scores.", "NAME")
+    header: bool | None = _text(
+        None,
+        "Whether a table has a header. Default: told from its rows.",
+        flag="--header/--no-header",
+    )
+    separator: Separator | None = _text(
+        None, "What separates a table's columns. Default: told from its rows."
+    )
+    decimal: Decimal | None = _text(
+        None, "The table's decimal mark. Default: told from its numbers."
+    )
+    encoding: str | None = _text(None, "The encoding of text files. Default: utf-8.", "NAME")
 
     def __post_init__(self) -> None:
-        # From Python, a list may be one bare item or any iterable.
-        for field, item in (("mean", float), ("std", float), ("columns", str)):
-            if (given := getattr(self, field)) is not None:
-                many = isinstance(given, Iterable) and not isinstance(given, str)
-                object.__setattr__(self, field, tuple(map(item, given if many else [given])))
-        for field in ("resize", "crop"):
-            if isinstance(given := getattr(self, field), Sequence):
-                if len(given) != 2 or isinstance(given, str):
-                    raise QtoolError(f"{_flag(field)} is one side, or (height, width).")
-                object.__setattr__(self, field, tuple(given))
-        if not all(map(math.isfinite, self.mean or ())):
-            raise QtoolError(f"--mean must be finite, not {self.mean}.")
-        for field in ("samples", "max_length", "resize", "crop", "pixel_range", "std"):
-            value = getattr(self, field)
-            values = value if isinstance(value, Sequence) else [] if value is None else [value]
-            if not all(0 < number < math.inf for number in values):
-                raise QtoolError(f"{_flag(field)} must be above 0, not {value}.")
-        for field, choices in CHOICES.items():
-            if (value := getattr(self, field)) is not None:
-                check_choice(_flag(field), value, choices)
-        if self.bit_depth not in (None, *range(1, 17)):
-            raise QtoolError(f"--bit-depth must be from 1 to 16, not {self.bit_depth}.")
+        super().__post_init__()
         if self.padding is not None and not re.fullmatch("none|.+=[01]", self.padding):
             raise QtoolError(f"--padding takes INPUT=0, INPUT=1 or none, not {self.padding!r}.")
-        if (self.max_length or 0) > MAX_TOKENS:
-            raise QtoolError(f"--max-length must be at most {MAX_TOKENS}.")
-
-
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")

@@ -51,7 +51,9 @@ class Session:
         kernels = get_backend(backend, threads, device)
         self.backend, self.isa, self.threads = kernels.name, kernels.isa, kernels.threads
         self._counter = CoverageCounter()
-        self._resources = Resources(threads=self.threads, op_libraries=[*map(Path, op_libraries)])
+        self._resources = Resources(
+            threads=self.threads, op_libraries=tuple(map(Path, op_libraries))
+        )
         file = model if isinstance(model, ModelFile) else load_model(model)
         self.inputs, self.outputs, self.files = file.inputs, file.outputs, file.files
         self.is_dynamic = any(op.startswith("DynamicQuantize") for op in file.op_types)

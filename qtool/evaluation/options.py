@@ -1,72 +1,91 @@
-"""What to measure and what to demand. This module stays light, since `--help` imports it."""
+"""What to measure and what to demand."""
 
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
-from qtool.errors import QtoolError, check_choice
-from qtool.files import StrPath
+from qtool.errors import QtoolError
 from qtool.notices import warn
-from qtool.resources import Resources
+from qtool.options import Options, option
+from qtool.resources import Device, Resources
 
-ENGINES = ("qtool", "onnxruntime", "openvino")
-POOLINGS = ("mean", "cls", "last", "max")
-YOLO_HEADS = ("v5", "v8", "v10")
 DEFAULT_CONFIDENCE = 0.95
 
-MetricChoice = str | Callable[..., Any]
-Limits = float | str | Sequence[float | str] | Mapping[str, float | str] | None
+Runtime = Literal["qtool", "onnxruntime", "openvino"]
+Amount = str | float
+"""A number, or its text with a unit or a name, as on the command line."""
 
 _BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions(Resources):
-    """Each field is the command-line option of the same name."""
-
-    metric: MetricChoice | Sequence[MetricChoice] = ()
-    metric_output: str | None = None
-    eval_samples: int | None = None
-    pooling: str = "mean"
-    yolo_head: str | None = None
-    score_threshold: float = 0.25
-    engine: str = "qtool"
-    backend: str | None = None
-    cluster: str | None = None
-    batch_size: int | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("--engine", self.engine, ENGINES)
-        check_choice("--device", self.device, ("cpu", "gpu"))
-        check_choice("--pooling", self.pooling, POOLINGS)
-        if self.yolo_head is not None:
-            check_choice("--yolo-head", self.yolo_head, YOLO_HEADS)
-        if not 0 < self.score_threshold < 1:
-            raise QtoolError(f"--score-threshold lies between 0 and 1, not {self.score_threshold}.")
-        for flag, count in (
-            ("--batch-size", self.batch_size),
-            ("--eval-samples", self.eval_samples),
-        ):
-            if count is not None and count < 1:
-                raise QtoolError(f"{flag} must be at least 1, not {count}.")
+class ClusterOptions(Resources):
+    cluster: str | None = option(
+        None,
+        "Spread the samples over the workers of this Dask scheduler, or over local processes.",
+        "ADDRESS|local",
+    )
 
     @property
-    def metrics(self) -> tuple[MetricChoice, ...]:
-        if isinstance(self.metric, str) or callable(self.metric):
-            return (self.metric,)
-        return tuple(self.metric)
+    def float_device(self) -> Device:
+        return self.device
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Resources):
+    batch_size: int | None = option(
+        None, "Samples in each call of the model, unless the model fixes that.", at_least=1
+    )
+    backend: Literal["native", "reference", "mkl", "xla"] | None = option(
+        None, "Kernels for the int8 layers. Default: native.", envvar="QTOOL_BACKEND"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(EngineOptions, ClusterOptions):
+    metric: tuple[str | Callable[..., Any], ...] = option(
+        (),
+        "top1, topK, f1, token_accuracy, perplexity, miou, mae, rmse, spearman, "
+        "embedding_cosine, neighbour_recall, map, map50, detection_agreement or module:function. "
+        "Repeatable. Default: from the outputs and the labels.",
+        "NAME",
+    )
+    eval_samples: int | None = option(
+        None, "Measure on a seeded subset of N samples. Default: all of them.", at_least=1
+    )
+    metric_output: str | None = option(None, "The output that the metrics read.", "NAME")
+    pooling: Literal["mean", "cls", "last", "max"] = option(
+        "mean", "How token outputs become one embedding."
+    )
+    yolo_head: Literal["v5", "v8", "v10"] | None = option(
+        None, "A detector's output layout. Default: from its shape."
+    )
+    score_threshold: float = option(
+        0.25,
+        "The least score of a detection that counts in detection_agreement.",
+        "SCORE",
+        above=0,
+        below=1,
+    )
+    engine: Runtime = option(
+        "qtool",
+        "Where the quantized model runs. With qtool it also runs in ONNX Runtime, and the "
+        "worse result is judged.",
+    )
 
     @property
-    def int8_device(self) -> str:
+    def int8_device(self) -> Device:
         """Only the xla backend follows `device`."""
         backend = self.backend or os.environ.get("QTOOL_BACKEND")
         return self.device if (self.engine, backend) == ("qtool", "xla") else "cpu"
 
     @property
-    def float_device(self) -> str:
+    def float_device(self) -> Device:
         """If the int8 model has the GPU, the float model may do without."""
         from qtool.runtime import gpu_problem
 
@@ -77,13 +96,11 @@ class EvalOptions(Resources):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerOptions:
-    layers: bool = False
-    layer_samples: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.layer_samples is not None and self.layer_samples < 1:
-            raise QtoolError(f"--layer-samples must be at least 1, not {self.layer_samples}.")
+class LayerOptions(Options):
+    layers: bool = option(False, "Rank the layers by what each costs at the output.")
+    layer_samples: int | None = option(
+        None, "Samples for --layers. Default: 32, and down to 4 for a large model.", at_least=1
+    )
 
 
 @dataclass(frozen=True)
@@ -101,22 +118,58 @@ class SizeLimit:
     in_bytes: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Gates:
-    """Each field is the command-line option of the same name, as a number or as its text."""
+def _as_assignments(given: Any) -> Any:
+    return [f"{name}={x}" for name, x in given.items()] if isinstance(given, Mapping) else given
 
-    max_drop: Limits = None
-    min_metric: Limits = None
-    min_sqnr: float | None = None
-    min_channel_sqnr: float | None = None
-    min_agreement: float | str | None = None
-    min_int8_share: float | str | None = None
-    max_size: float | str | None = None
-    min_speedup: float | None = None
-    baseline: StrPath | None = None
-    baseline_tolerance: Limits = None
-    confidence: float | None = None
-    allow_collapse: bool = False
+
+_by_metric = partial(option, (), prepare=_as_assignments)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gates(Options):
+    max_drop: tuple[Amount, ...] = _by_metric(
+        "Gate: the metric may worsen by N points (its own units, if it is no percentage), "
+        "or by N% of its float value. Repeatable.",
+        "[METRIC=]N[%]",
+    )
+    min_metric: tuple[Amount, ...] = _by_metric(
+        "Gate: the quantized model's metric is at least VALUE, as in top1=90%, or at most "
+        "VALUE for an error or perplexity. Repeatable.",
+        "NAME=VALUE",
+    )
+    min_sqnr: float | None = option(None, "Gate: the least SQNR of any float output.", "DB")
+    min_channel_sqnr: float | None = option(
+        None, "Gate: the least SQNR of any channel of any float output.", "DB"
+    )
+    min_agreement: Amount | None = option(
+        None,
+        "Gate: the share of answers that stay the same, as 0.99 or 99%. Needs no labels.",
+        "SHARE",
+    )
+    min_int8_share: Amount | None = option(
+        None, "Gate: the share of multiply-accumulates run in int8, as 0.9 or 90%.", "SHARE"
+    )
+    max_size: Amount | None = option(
+        None, "Gate: 12MB, or a share of the float size such as 0.3.", "SIZE"
+    )
+    min_speedup: float | None = option(None, "Gate: float latency over int8 latency.", "X")
+    baseline: Path | None = option(
+        None, "Gate: lose no more than in this earlier report, on the same data.", "REPORT.json"
+    )
+    baseline_tolerance: tuple[Amount, ...] = _by_metric(
+        "How much more may be lost; sqnr=DB for SQNR. Default: 0.5 points or 1%, and 3 dB.",
+        "[METRIC=]N[%]",
+    )
+    confidence: float | None = option(
+        None,
+        "Fail a gate only if its whole interval at this level, such as 0.95, is past it.",
+        "LEVEL",
+        at_least=0.5,
+        below=1,
+    )
+    allow_collapse: bool = option(
+        False, "Accept a model that has lost most of its use, which otherwise always fails."
+    )
 
     floors: tuple[MetricLimit, ...] = field(init=False, repr=False)
     drops: tuple[MetricLimit, ...] = field(init=False, repr=False)
@@ -126,6 +179,7 @@ class Gates:
     size: SizeLimit | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         parsed = {
             "floors": _metric_limits("--min-metric", self.min_metric),
             "drops": _metric_limits("--max-drop", self.max_drop),
@@ -136,14 +190,6 @@ class Gates:
         }
         for name, value in parsed.items():
             object.__setattr__(self, name, value)
-        for name in ("min_sqnr", "min_channel_sqnr", "min_speedup"):
-            if getattr(self, name) is not None:
-                _number("--" + name.replace("_", "-"), getattr(self, name), "a number")
-        if self.confidence is not None and not 0.5 <= self.confidence < 1:
-            raise QtoolError(
-                f"--confidence takes a level from 0.5 to below 1, such as 0.95, "
-                f"not {self.confidence}."
-            )
         if self.tolerances and self.baseline is None:
             raise QtoolError("--baseline-tolerance needs --baseline, an earlier JSON report.")
 
@@ -169,41 +215,37 @@ class Gates:
             "--min-speedup": self.min_speedup,
             "--baseline": self.baseline,
         }
-        return [option for option, value in given.items() if value is not None]
+        return [flag for flag, value in given.items() if value is not None]
 
 
-def _number(option: str, given: object, form: str, text: str | None = None) -> float:
+def _number(flag: str, given: object, form: str, text: str) -> float:
     try:
-        number = float(str(given) if text is None else text)
+        number = float(text)
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise QtoolError(f"{option} takes {form}, not {given!r}.")
+        raise QtoolError(f"{flag} takes {form}, not {given!r}.")
     return number
 
 
-def _metric_limits(option: str, given: Limits) -> tuple[MetricLimit, ...]:
-    if given is None:
-        return ()
-    if isinstance(given, Mapping):
-        given = [f"{name}={amount}" for name, amount in given.items()]
+def _metric_limits(flag: str, given: tuple[Amount, ...]) -> tuple[MetricLimit, ...]:
     limits = []
-    for item in given if isinstance(given, Sequence) and not isinstance(given, str) else [given]:
+    for item in given:
         name, _, amount = (part.strip() for part in str(item).rpartition("="))
         form = "[METRIC=]N[%], such as 1, 2% or top5=0.5"
-        number = _number(option, item, form, amount.removesuffix("%"))
+        number = _number(flag, item, form, amount.removesuffix("%"))
         limits.append(MetricLimit(name or None, number, amount.endswith("%")))
     return tuple(limits)
 
 
-def _fraction(option: str, given: float | str | None) -> float | None:
+def _fraction(flag: str, given: float | str | None) -> float | None:
     if given is None:
         return None
     text, form = str(given).strip(), "a fraction such as 0.99, or a percentage such as 99%"
-    number = _number(option, given, form, text.removesuffix("%"))
+    number = _number(flag, given, form, text.removesuffix("%"))
     fraction = number / 100 if text.endswith("%") else number
     if not 0 <= fraction <= 1:
-        raise QtoolError(f"{option} takes {form}, not {given!r}.")
+        raise QtoolError(f"{flag} takes {form}, not {given!r}.")
     return fraction
 
 

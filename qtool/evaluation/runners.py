@@ -78,7 +78,7 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
 
 def runners_to_judge(file: ModelFile, engine: Engine, options: EvalOptions) -> dict[str, Runner]:
     """By runtime. Most files are served by ONNX Runtime, so it runs beside qtool's own engine."""
-    runners = {options.engine: engine.run}
+    runners: dict[str, Runner] = {options.engine: engine.run}
     if options.engine == "qtool":
         runners["onnxruntime"] = open_engine(file, replace(options, engine="onnxruntime")).run
     return runners

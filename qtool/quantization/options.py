@@ -1,54 +1,64 @@
-"""What a user can ask of the quantizer. Light, since the command line imports it for `--help`."""
+"""What a user can ask of the quantizer."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
-from qtool.errors import QtoolError, check_choice
-from qtool.files import StrPath
+from qtool.options import Options, option
 
-CHOICES: dict[str, tuple[str, ...]] = {
-    "target": ("cpu", "vnni", "tensorrt"),
-    "format": ("qdq", "qoperator"),
-    "activations": ("auto", "static", "dynamic"),
-    "method": ("auto", "minmax", "percentile", "entropy", "mse"),
-    "effort": ("default", "high"),
-    "input_type": ("float", "uint8", "int8"),
-    "output_type": ("float", "uint8", "int8"),
-}
+InterfaceType = Literal["float", "uint8", "int8"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanOptions:
+class QuantizeOptions(Options):
+    target: Literal["cpu", "vnni", "tensorrt"] = option(
+        "cpu", "cpu is right on any CPU; vnni needs dot-product instructions."
+    )
+    format: Literal["qdq", "qoperator"] = option(
+        "qdq", "QuantizeLinear and DequantizeLinear around layers, or integer operators."
+    )
+    activations: Literal["auto", "static", "dynamic"] = option(
+        "auto",
+        "Calibrated ranges, or one for each call; auto mixes calibrated ones and one for each row.",
+    )
+    method: Literal["auto", "minmax", "percentile", "entropy", "mse"] = option(
+        "auto", "How an activation's range is chosen."
+    )
+    percentile: float = option(
+        99.999, "What --method percentile keeps at each end.", above=50, at_most=100
+    )
+    effort: Literal["default", "high"] = option(
+        "default", "high rounds weights against the samples: slower, and closer to float."
+    )
+    per_channel: bool = option(
+        True,
+        "A weight scale for each output channel (the default), or one for a layer.",
+        flag="--per-channel/--per-tensor",
+    )
+    bias_correction: bool = option(
+        True, "Cancel the constant part of the weights' error. On by default."
+    )
+    rescale: bool = option(True, "Even out channels by smoothing and equalisation. On by default.")
+    input_type: InterfaceType = option("float", "The type of the inputs that were float32.")
+    output_type: InterfaceType = option("float", "The type of the outputs that were float32.")
+    include: tuple[str, ...] = option(
+        (), "Quantize only the layers that match. Repeatable; --exclude wins.", "PATTERN"
+    )
+    exclude: tuple[str, ...] = option(
+        (), "Keep in float: a node name, a glob or an operator type. Repeatable.", "PATTERN"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions(Options):
     """Where the layers' treatments come from, and where they are kept."""
 
-    search: bool = True
-    plan: StrPath | None = None
-    save_plan: StrPath | None = None
-
-
-@dataclass(frozen=True)
-class QuantizeOptions:
-    target: str = "cpu"
-    format: str = "qdq"
-    activations: str = "auto"
-    method: str = "auto"
-    percentile: float = 99.999
-    effort: str = "default"
-    per_channel: bool = True
-    bias_correction: bool = True
-    rescale: bool = True
-    """Smoothing and cross-layer equalisation."""
-    input_type: str = "float"
-    output_type: str = "float"
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        for name in ("include", "exclude"):
-            patterns = getattr(self, name)
-            object.__setattr__(
-                self, name, (patterns,) if isinstance(patterns, str) else tuple(patterns)
-            )
-        for name, choices in CHOICES.items():
-            check_choice("--" + name.replace("_", "-"), getattr(self, name), choices)
-        if not 50 < self.percentile <= 100:
-            raise QtoolError("The percentile must lie above 50 and at most at 100, as 99.99 does.")
+    search: bool = option(
+        True,
+        "Move layers to a safer treatment until --max-drop and --min-sqnr hold (the default), "
+        "or only check them.",
+    )
+    save_plan: Path | None = option(None, "Write each layer's treatment, for --plan.", "FILE")
+    plan: Path | None = option(
+        None, "Replay a saved plan: same treatments, new scales, no search.", "FILE"
+    )

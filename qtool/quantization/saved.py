@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from qtool.errors import QtoolError, some_of, suggestion
 from qtool.files import write_atomically
 from qtool.graph.operators import LAYER_OPS
 from qtool.notices import warn
+from qtool.options import gather
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.formats import Treatment
 from qtool.quantization.options import QuantizeOptions
@@ -151,10 +152,8 @@ def read_plan(path: Path) -> SavedPlan:
             f"version {VERSION}. Upgrade qtool."
         )
     try:
-        file, known = _File.model_validate(document), asdict(QuantizeOptions())
-        for name in file.options.keys() - known:
-            raise QtoolError(f"There is no option {name!r}.{suggestion(name, known)}")
-        options = TypeAdapter(QuantizeOptions).validate_python(file.options)
+        file = _File.model_validate(document)
+        (options,) = gather(file.options, QuantizeOptions)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))

@@ -1,6 +1,5 @@
 """Commands for a report's advice. They repeat the run's own options, so they run as printed."""
 
-import dataclasses
 import os
 import shlex
 import subprocess
@@ -11,13 +10,14 @@ from pydantic import JsonValue
 from qtool.data.options import DataOptions
 from qtool.evaluation.metrics.names import canonical, is_built_in
 from qtool.evaluation.options import EvalOptions
+from qtool.options import Options, options_of
+from qtool.quantization.options import PlanOptions, QuantizeOptions
 from qtool.report.schema import Report
 
-Options = Mapping[str, JsonValue]
+Given = Mapping[str, JsonValue]
 
-_FLAGS = {"op_libraries": "--op-library", "output": "-o"}
-_NEGATIONS = {"per_channel": "--per-tensor"}
-_SEPARATORS = {"mean": ",", "std": ",", "columns": ",", "classes": ",", "resize": "x", "crop": "x"}
+_GROUPS = (DataOptions, EvalOptions, PlanOptions, QuantizeOptions)
+_DECLARED = {name: x for group in _GROUPS for name, x in options_of(group).items()}
 
 
 def quantize_again(report: Report, **changes: JsonValue) -> str | None:
@@ -50,16 +50,15 @@ def inspect(report: Report) -> str | None:
     return _command(["inspect", report.models.quantized.path], libraries)
 
 
-def as_flags(options: Options) -> str:
+def as_flags(options: Given) -> str:
     return _joined([word for item in options.items() for word in _words(*item)])
 
 
-def _options_of(report: Report, *groups: type) -> dict[str, JsonValue]:
-    names = {field.name for group in groups for field in dataclasses.fields(group)}
-    return {name: value for name, value in report.options.items() if name in names}
+def _options_of(report: Report, *groups: type[Options]) -> dict[str, JsonValue]:
+    return {k: x for k, x in report.options.items() if any(k in options_of(g) for g in groups)}
 
 
-def _command(start: list[str], options: Options) -> str | None:
+def _command(start: list[str], options: Given) -> str | None:
     metrics = list(_words("metric", options.get("metric")))[1::2]
     if not all(":" in name or is_built_in(canonical(name)) for name in metrics):
         return None  # a function that was passed in Python has no name on a command line
@@ -67,16 +66,16 @@ def _command(start: list[str], options: Options) -> str | None:
 
 
 def _words(name: str, value: JsonValue) -> Iterator[str]:
-    dashed = name.replace("_", "-")
-    flag = _FLAGS.get(name, f"--{dashed}")
+    declared = _DECLARED.get(name)
+    flag = (
+        "-o" if name == "output" else declared.flag if declared else "--" + name.replace("_", "-")
+    )
     if isinstance(value, bool):
-        yield flag if value else _NEGATIONS.get(name, f"--no-{dashed}")
-    elif isinstance(value, list) and name in _SEPARATORS:
-        yield from (flag, _SEPARATORS[name].join(map(str, value)))
+        yield flag.split("/")[0 if value else 1]
+    elif isinstance(value, list) and declared and declared.separators:
+        yield from (flag, declared.separators[0].join(map(str, value)))
     elif isinstance(value, list):
         yield from (word for item in value for word in _words(name, item))
-    elif isinstance(value, dict):
-        yield from _words(name, [f"{key}={item}" for key, item in value.items()])
     elif value is not None:
         yield from (flag, str(value))
 

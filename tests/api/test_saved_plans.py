@@ -71,7 +71,7 @@ def test_a_treatment_that_cannot_be_kept_is_refused(replay):
         (lambda plan: plan.pop("format"), "is not a plan"),
         (lambda plan: plan["options"].update(metod="mse"), "Did you mean 'method'"),
         (lambda plan: plan["options"].update(method="best"), "not 'best'"),
-        (lambda plan: plan["options"].update(exclude=3), "at exclude"),
+        (lambda plan: plan["options"].update(exclude=3), "--exclude takes text"),
         (lambda plan: plan["layers"][1].update(treatment="int4"), "layers.1.treatment"),
         (lambda plan: plan["layers"][1].update(op_type="Conv"), "operator of 'fc1'"),
         (lambda plan: plan["layers"].append(plan["layers"][0]), "'fc0' twice"),

@@ -1,11 +1,9 @@
-import dataclasses
 from pathlib import Path
 
 import click
 import pytest
 
-from qtool.cli.data_options import data_options
-from qtool.cli.options import PATH
+from qtool.cli.options import PATH, options_from
 from qtool.data.options import DataOptions
 from tests.cli.probe import run_probe
 from tests.data.helpers import written
@@ -26,9 +24,11 @@ def run(*args):
     @click.option("--data", type=PATH)
     @click.option("--report", type=PATH, multiple=True)
     @click.option("--per-channel/--per-tensor", default=True)
-    @data_options
-    def probe(**values):
-        seen.update(values)
+    @options_from(DataOptions)
+    def probe(data, report, per_channel, **given):
+        seen.update(
+            data=data, report=report, per_channel=per_channel, data_options=DataOptions(**given)
+        )
 
     return run_probe(probe, *args), seen
 
@@ -59,9 +59,7 @@ def test_flags_win():
     assert seen["report"] == (Path("c.md"),)
 
 
-def test_every_data_field_has_an_option():
-    declared = {param.name for param in click.command()(data_options(lambda: None)).params}
-    assert declared == {field.name for field in dataclasses.fields(DataOptions)}
+def test_options_that_are_left_out_keep_their_defaults():
     assert run()[1]["data_options"] == DataOptions()
 
 

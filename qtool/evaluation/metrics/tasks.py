@@ -34,7 +34,7 @@ def choose_task(
         Custom(hooks.resolve(choice, "--metric") if isinstance(choice, str) else choice)
         if not isinstance(choice, str) or ":" in choice
         else _known(choice)
-        for choice in options.metrics
+        for choice in options.metric
     ]
     customs = [metric for metric in chosen if isinstance(metric, Custom)]
     order = [metric if isinstance(metric, str) else metric.names[0] for metric in chosen]
