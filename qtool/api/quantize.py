@@ -77,6 +77,7 @@ def quantize(
         eval_data=eval_data,
         reports=outputs.report,
         options=own,
+        explicit={name: value for name, value in vars(own).items() if name in options},
         plan_options=plan_options,
         data_options=data_options,
         eval_options=eval_options,
@@ -109,7 +110,7 @@ class _Job:
         replayed = request.plan_options.plan
         self.saved = None if replayed is None else read_plan(replayed)
         if self.saved:
-            request = replace(request, options=self.saved.options_under(request.options))
+            request = replace(request, options=self.saved.options_under(request.explicit))
         self.request, self.file = request, load_model(request.model)
         self.context = PlanningContext(normalise.normalise(self.file), None, request.options)
         if self.saved:
@@ -184,7 +185,8 @@ class _Job:
             attempt.measured,
             request.gates,
             started=self._started,
-            paths=_paths(request),
+            # Beside a plan, even a default value is needed to repeat the run.
+            recorded=_paths(request) | dict(request.explicit if self.saved else {}),
             options=(
                 request.options,
                 request.data_options,

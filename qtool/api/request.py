@@ -1,11 +1,12 @@
 """What `quantize` was asked to do, and the files that it was given."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from qtool.api.data import open_data_for
 from qtool.api.inputs import named_files
@@ -32,6 +33,8 @@ class QuantizeRequest:
     eval_data: DataSource | None
     reports: Sequence[Path]
     options: QuantizeOptions
+    explicit: Mapping[str, Any]
+    """Those of `options` that the user set."""
     plan_options: PlanOptions
     data_options: DataOptions
     eval_options: EvalOptions

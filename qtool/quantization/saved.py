@@ -53,10 +53,10 @@ class SavedPlan:
     def overrides(self) -> Overrides:
         return {x.name: (x.treatment, x.reason or "a saved plan") for x in self.layers.values()}
 
-    def options_under(self, given: QuantizeOptions) -> QuantizeOptions:
-        """An option given beside the plan wins, and exclusions add up."""
-        exclude = tuple(dict.fromkeys((*self.options.exclude, *given.exclude)))
-        return replace(replace(self.options, **_changed(given)), exclude=exclude)
+    def options_under(self, given: Mapping[str, Any]) -> QuantizeOptions:
+        """An option given beside the plan wins, even at its default. Exclusions add up."""
+        exclude = tuple(dict.fromkeys((*self.options.exclude, *given.get("exclude", ()))))
+        return replace(self.options, **{**given, "exclude": exclude})
 
     def fitted_to(self, context: PlanningContext) -> "SavedPlan":
         """Quick, so that the wrong model is refused before it is calibrated.

@@ -26,12 +26,12 @@ def build_report(
     gates: Gates,
     *,
     started: float,
-    paths: Mapping[str, str] | None = None,
+    recorded: Mapping[str, Any] | None = None,
     options: Sequence[Any] = (),
     quantization: Quantization | None = None,
     ranking: Ranking | None = None,
 ) -> Report:
-    """`started` is the job's monotonic time. `paths` and the dataclasses `options` are recorded."""
+    """`started` is a monotonic time. The report lists `recorded` and the changed `options`."""
     results = judge(gates, measured)
     baseline = None if gates.baseline is None else summary_of(gates.baseline)
     for warning in (
@@ -54,7 +54,7 @@ def build_report(
         layer_samples=ranking.samples if ranking else None,
         baseline=baseline,
         seconds=round(time.monotonic() - started, 3),
-        options={**(paths or {}), **given},
+        options={name: _plain(value) for name, value in (recorded or {}).items()} | given,
         versions=_versions(measured.engine.name),
     )
     return _advised(report)

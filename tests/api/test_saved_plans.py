@@ -1,9 +1,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import qtool
+from qtool.cli import main
 from qtool.errors import QtoolError
 from tests.fragile import LAYERS, perceptron, samples, treatments
 
@@ -52,6 +55,24 @@ def test_options_given_beside_a_plan_win(replay):
     report = replay(method="mse", exclude="fc0")
     assert report.quantization.options["method"] == "mse"
     assert treatments(report)["fc0"] == "float"
+
+
+@pytest.mark.parametrize("source", ["nothing", "python", "flags", "config"])
+def test_a_default_value_that_is_given_wins_too(tmp_path, replay, source):
+    plan, config = tmp_path / "plan.json", tmp_path / "qtool.toml"
+    replay(method="mse", per_channel=False, rescale=False, save_plan=plan)
+    config.write_text('method = "auto"\nper-channel = true' if source == "config" else "")
+    np.savez(tmp_path / "data.npz", **samples(32))
+    if source == "python":
+        report = replay(plan, method="auto", per_channel=True).model_dump()
+    else:
+        flags = ["--method", "auto", "--per-channel"] if source == "flags" else []
+        args = [tmp_path / "retrained.onnx", "--data", tmp_path / "data.npz", "--plan", plan]
+        args += ["-o", tmp_path / "out.onnx", "--config", config, "--json", *flags]
+        report = json.loads(CliRunner().invoke(main, ["quantize", *map(str, args)]).stdout)
+    expected = ["mse", False, False] if source == "nothing" else ["auto", True, False]
+    for options in (report["quantization"]["options"], report["options"]):
+        assert [options[name] for name in ("method", "per_channel", "rescale")] == expected
 
 
 def test_other_layers_are_named(replay):
