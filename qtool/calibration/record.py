@@ -46,6 +46,12 @@ class Calibration:
                 f"{source} was calibrated on another model than the files before it. "
                 "Merge the calibrations of one model only."
             )
+        own, others = self.conventions.features, other.conventions.features
+        if own != others and set(own) == set(others):
+            raise QtoolError(
+                f"{source} read the table's columns in another order than the files before it. "
+                "Calibrate each with the same --columns."
+            )
         for part in other.parts:
             self._check_is_new(part, source)
         self.parts = _joined([*self.parts, *other.parts])
