@@ -6,8 +6,9 @@ from dataclasses import replace
 from qtool import progress
 from qtool.evaluation import sanity
 from qtool.evaluation.comparison import Comparison
-from qtool.evaluation.gates import judge_outputs, undefined, worse_runtime
+from qtool.evaluation.gates import judge_outputs, worse_runtime
 from qtool.evaluation.latency import race
+from qtool.evaluation.metrics.registry import undefined
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.evaluation.portability import portability
 from qtool.evaluation.results import (

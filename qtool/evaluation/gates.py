@@ -8,7 +8,7 @@ from typing import Literal
 from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError, suggestion
 from qtool.evaluation.baseline import check_same_data, load_baseline
-from qtool.evaluation.metrics.names import canonical
+from qtool.evaluation.metrics.registry import canonical, undefined
 from qtool.evaluation.metrics.tasks import Task
 from qtool.evaluation.options import Gates, MetricLimit
 from qtool.evaluation.results import GateResult, Interval, Measurements, MetricResult, Scores
@@ -279,20 +279,6 @@ def _telling_metric(
             f"{option} would mean nothing. {finding} Or gate on --min-agreement or --min-sqnr."
         )
     return name, metric
-
-
-def undefined(metric: str) -> str:
-    """Why the data left a metric without a value."""
-    causes = {
-        "detection_agreement": "the float model detects nothing above --score-threshold. "
-        "Check the images and their preprocessing",
-        "map": "the labels hold no objects",
-        "map50": "the labels hold no objects",
-        "neighbour_recall": "it needs at least 4 samples",
-        "spearman": "it needs pairs with different scores, as samples 2i and 2i + 1",
-    }
-    cause = causes.get(metric, "no sample gave the float model a finite value. Check the labels")
-    return f"{metric} is undefined, since {cause}."
 
 
 def _metric_name(option: str, asked: str | None, names: list[str]) -> str:

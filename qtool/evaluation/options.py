@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from qtool.errors import QtoolError
+from qtool.evaluation.metrics.registry import listed_names
 from qtool.notices import warn
 from qtool.options import Options, option
 from qtool.resources import Device, Resources
@@ -50,8 +51,7 @@ class EngineOptions(Resources):
 class EvalOptions(EngineOptions, ClusterOptions):
     metric: tuple[str | Callable[..., Any], ...] = option(
         (),
-        "top1, topK, f1, token_accuracy, perplexity, miou, mae, rmse, spearman, "
-        "embedding_cosine, neighbour_recall, map, map50, detection_agreement or module:function. "
+        f"{', '.join(listed_names())} or module:function. "
         "Repeatable. Default: from the outputs and the labels.",
         "NAME",
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pydantic import JsonValue
 
 from qtool.data.options import DataOptions
-from qtool.evaluation.metrics.names import canonical, is_built_in
+from qtool.evaluation.metrics.registry import canonical, find
 from qtool.evaluation.options import EvalOptions
 from qtool.options import Options, options_of
 from qtool.quantization.options import PlanOptions, QuantizeOptions
@@ -60,7 +60,7 @@ def _options_of(report: Report, *groups: type[Options]) -> dict[str, JsonValue]:
 
 def _command(start: list[str], options: Given) -> str | None:
     metrics = list(_words("metric", options.get("metric")))[1::2]
-    if not all(":" in name or is_built_in(canonical(name)) for name in metrics):
+    if not all(":" in name or find(canonical(name)) for name in metrics):
         return None  # a function that was passed in Python has no name on a command line
     return f"qtool {_joined(start)} {as_flags(options)}".rstrip()
 

@@ -1,1 +1,4 @@
-"""Task metrics. Each streams over the samples and merges across shards."""
+"""Task metrics. Each streams over the samples and merges across shards.
+
+`--help` imports this file, so it must import nothing.
+"""

@@ -11,6 +11,7 @@ import numpy as np
 
 from qtool.errors import QtoolError
 from qtool.evaluation.intervals import GroupedSums, interval, within
+from qtool.evaluation.metrics.reading import Reading
 from qtool.evaluation.results import Interval, MetricResult
 from qtool.evaluation.samples import Sample
 from qtool.signature import Array
@@ -41,11 +42,18 @@ class Traits(TypedDict, total=False):
 
 
 class Metric(ABC):
-    """One or more metrics that share their work."""
+    """One or more metrics that share their work. It is pickled, so it must not keep `reading`."""
 
-    names: tuple[str, ...]
     compares_answers = False
     """Whether `add` reports changes."""
+
+    def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
+        """`names` are those of its registered names that are wanted."""
+        self.names, self._layout = names, reading.layout
+
+    @classmethod
+    def is_wanted(cls, reading: Reading, names: tuple[str, ...]) -> bool:
+        return bool(names)
 
     @abstractmethod
     def add(self, sample: Sample) -> Change | None: ...
@@ -64,7 +72,12 @@ class Metric(ABC):
 class SummedMetric(Metric):
     """A function of sums over the samples: row 0 for the float model, row 1 for the quantized."""
 
-    sums: GroupedSums
+    sums_per_model = 2
+    """By default a total and a count."""
+
+    def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
+        super().__init__(reading, names)
+        self.sums = GroupedSums(2, self.sums_per_model)
 
     def merge(self, other: Self) -> None:
         self.sums.merge(other.sums)

@@ -1,6 +1,6 @@
 """Metrics that compare a chosen class with a label: for a sample, a token or a pixel."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -9,6 +9,8 @@ from qtool.errors import QtoolError
 from qtool.evaluation.intervals import GroupedSums
 from qtool.evaluation.layout import Layout
 from qtool.evaluation.metrics.base import Change, SummedMetric, both, class_name, label_of, ratio
+from qtool.evaluation.metrics.reading import VECTORS, Reading
+from qtool.evaluation.metrics.registry import register
 from qtool.evaluation.results import MetricResult
 from qtool.evaluation.samples import Sample
 from qtool.signature import Array
@@ -78,17 +80,28 @@ def _nearest_pixels(sample: Sample, layout: Layout, output: Array, labels: Array
     return np.asarray(np.ravel_multi_index(np.ix_(*grid), sizes)).ravel()
 
 
+@register("top1", "classification", aliases=("accuracy",), takes_text_labels=True)
+@register("topK", "classification", pattern="top[1-9][0-9]{0,5}", needs=(VECTORS,))
+@register("token_accuracy", "token classification", needs_labels=lambda r: not r.scores_next_token)
 class Accuracy(SummedMetric):
     """How often the label is among the k best classes, for each named k.
 
     With no names it needs no labels, and only tells which samples changed their answer.
     """
 
-    def __init__(self, layout: Layout, ks: dict[str, int], classes: Sequence[str] | None) -> None:
-        self.names, self._ks = tuple(ks), tuple(ks.values())
+    @classmethod
+    def is_wanted(cls, reading: Reading, names: tuple[str, ...]) -> bool:
+        is_single_class = reading.task == "classification" and not reading.is_multi_label()
+        return is_single_class or bool(_ks(reading, names))
+
+    def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
+        layout, ks = reading.layout, _ks(reading, names)
+        self.sums_per_model = len(ks) + 1
+        super().__init__(reading, tuple(ks))
+        if ks:
+            reading.check_first_class()
+        self._ks, self._classes = tuple(ks.values()), reading.class_names
         self.compares_answers = not layout.tokens
-        self._layout, self._classes = layout, classes
-        self.sums = GroupedSums(2, len(ks) + 1)
         self._frequencies = np.zeros((2, max(layout.channels, 2)), np.int64)
         """Of each class, among the labels and among the float model's answers."""
 
@@ -156,6 +169,14 @@ class Accuracy(SummedMetric):
         return [*hits, len(labels)]
 
 
+def _ks(reading: Reading, names: tuple[str, ...]) -> dict[str, int]:
+    """A language model's token_accuracy is counted beside its perplexity instead."""
+    ks = {name: int(name.removeprefix("top")) for name in names if name != "token_accuracy"}
+    if "token_accuracy" in names and not reading.scores_next_token:
+        ks["token_accuracy"] = 1
+    return ks
+
+
 def _places(rows: Array, labels: Array) -> Array:
     """How many classes come before the label. Of equal scores the first wins, as in argmax."""
     score = rows[np.arange(len(rows)), labels][:, None]
@@ -163,13 +184,20 @@ def _places(rows: Array, labels: Array) -> Array:
     return np.asarray(((rows > score) | ((rows == score) & earlier)).sum(1))
 
 
+@register("f1", "classification")
+@register("miou", "segmentation")
 class Overlap(SummedMetric):
     """`f1` and `miou`: means over the classes that occur in the labels or in the answers."""
 
-    def __init__(self, layout: Layout, name: str, classes: int, multi_label: bool = False) -> None:
-        self.names = (name,)
-        self._layout, self._classes, self._multi_label = layout, classes, multi_label
-        self.sums = GroupedSums(2, 3, classes)
+    def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
+        super().__init__(reading, names)
+        if "f1" in names:
+            reading.check_first_class()
+        self._classes = (
+            max(self._layout.channels, 2) if reading.is_float else INTEGER_OUTPUT_CLASSES
+        )
+        self._multi_label = reading.is_multi_label()
+        self.sums = GroupedSums(2, 3, self._classes)
 
     def add(self, sample: Sample) -> None:
         if self._multi_label:
@@ -187,10 +215,13 @@ class Overlap(SummedMetric):
         _, chosen, labelled = self.sums.total[0]
         decisions = labelled.sum()
         rows = self.sums.samples if self._multi_label else decisions
-        chance = 0.0
-        if np.count_nonzero(labelled) > 1:  # what the same answers would score if shuffled
-            chance = self._value(np.stack([chosen * labelled / rows, chosen, labelled]))
-        return self.paired(self.names[0], self._value, level, chance=chance, decisions=decisions)
+        found: dict[str, MetricResult] = {}
+        for name in self.names:
+            value, chance = partial(self._value, name), 0.0
+            if np.count_nonzero(labelled) > 1:  # what the same answers would score if shuffled
+                chance = value(np.stack([chosen * labelled / rows, chosen, labelled]))
+            found |= self.paired(name, value, level, chance=chance, decisions=decisions)
+        return found
 
     def _count(self, classes: Array) -> Array:
         if classes.max(initial=0) >= self._classes:
@@ -201,10 +232,10 @@ class Overlap(SummedMetric):
             )
         return np.bincount(classes[classes >= 0], minlength=self._classes)
 
-    def _value(self, counts: Array) -> float:
-        if self.names == ("f1",) and self._classes == 2 and not self._multi_label:
+    def _value(self, name: str, counts: Array) -> float:
+        if name == "f1" and self._classes == 2 and not self._multi_label:
             counts = counts[:, 1:]  # the usual F1 of two classes is that of the positive one
         right, chosen, labelled = counts[:, counts[1] + counts[2] > 0]
-        if self.names == ("f1",):
+        if name == "f1":
             return float(np.sum(2 * right / (chosen + labelled)) / np.float64(len(right)))
         return float(np.sum(right / (chosen + labelled - right)) / np.float64(len(right)))

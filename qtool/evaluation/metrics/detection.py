@@ -2,13 +2,11 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
 from qtool.errors import QtoolError
-from qtool.evaluation.intervals import GroupedSums
 from qtool.evaluation.metrics.base import (
     Change,
     SummedMetric,
@@ -18,7 +16,9 @@ from qtool.evaluation.metrics.base import (
     paired,
     ratio,
 )
-from qtool.evaluation.metrics.yolo import Detections, Head, iou
+from qtool.evaluation.metrics.reading import Reading
+from qtool.evaluation.metrics.registry import Need, register
+from qtool.evaluation.metrics.yolo import Detections, iou
 from qtool.evaluation.results import MetricResult
 from qtool.evaluation.samples import Sample
 from qtool.signature import Array
@@ -32,18 +32,37 @@ NEAR_THRESHOLD = 0.8
 
 _GROUPS, _SCORE_BINS = 16, 1024
 _RECALLS = np.linspace(0, 1, 101)
+_HEAD = Need(
+    "a YOLO head: [images, 4 + classes, anchors], with scores from 0 to 1", lambda r: bool(r.head)
+)
+_NOTHING_DETECTED = (
+    "the float model detects nothing above --score-threshold. "
+    "Check the images and their preprocessing"
+)
 
 
+@register("map", "detection", needs=(_HEAD,), undefined_since="the labels hold no objects")
+@register("map50", "detection", needs=(_HEAD,), undefined_since="the labels hold no objects")
+@register(
+    "detection_agreement",
+    "detection",
+    needs_labels=False,
+    needs=(_HEAD,),
+    undefined_since=_NOTHING_DETECTED,
+)
 class Detection(SummedMetric):
-    compares_answers = True
+    compares_answers, sums_per_model = True, 3
 
-    def __init__(
-        self, head: Head, threshold: float, with_map: bool, classes: Sequence[str] | None
-    ) -> None:
-        self.names = (*(MAP_NAMES if with_map else ()), "detection_agreement")
-        self._head, self._threshold, self._classes = head, threshold, classes
-        self._curves = (_Curves(), _Curves()) if with_map else ()
-        self.sums = GroupedSums(2, 3)
+    @classmethod
+    def is_wanted(cls, reading: Reading, names: tuple[str, ...]) -> bool:
+        return bool(reading.head and (names or reading.task == "detection"))
+
+    def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
+        super().__init__(reading, names)
+        assert reading.head is not None
+        self._head, self._classes = reading.head, reading.class_names
+        self._threshold = reading.options.score_threshold
+        self._curves = (_Curves(), _Curves()) if set(names) & set(MAP_NAMES) else ()
 
     def add(self, sample: Sample) -> Change | None:
         near = self._threshold * NEAR_THRESHOLD

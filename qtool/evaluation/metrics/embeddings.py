@@ -6,9 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from qtool.evaluation.intervals import GroupedSums
 from qtool.evaluation.layout import Layout
 from qtool.evaluation.metrics.base import Metric, SummedMetric, both, label_of, paired, ratio
+from qtool.evaluation.metrics.reading import VECTORS, Reading
+from qtool.evaluation.metrics.registry import Need, register
 from qtool.evaluation.results import MetricResult
 from qtool.evaluation.samples import Sample
 from qtool.signature import Array
@@ -17,6 +18,9 @@ NEIGHBOURS = 10
 MAX_NEIGHBOUR_SAMPLES = 1024
 _MAX_NEIGHBOUR_VALUES = 1 << 21
 _SPEARMAN_GROUPS = 64
+_PAIRS = Need(
+    "pairs: samples 2i and 2i + 1, both labelled with the pair's score", Reading.has_paired_scores
+)
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,13 @@ class Pooler:
         return np.asarray(rows.max(0) if self.pooling == "max" else rows.mean(0))
 
 
+@register(
+    "embedding_cosine", "embedding", aliases=("cosine",), needs_labels=False, needs=(VECTORS,)
+)
 class Cosine(SummedMetric):
-    names = ("embedding_cosine",)
-
-    def __init__(self, pooler: Pooler) -> None:
-        self._pooler = pooler
-        self.sums = GroupedSums(2, 2)
+    def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
+        super().__init__(reading, names)
+        self._pooler = Pooler(reading.layout, reading.options.pooling)
 
     def add(self, sample: Sample) -> None:
         reference, quantized = self._pooler(sample)
@@ -56,13 +61,18 @@ class Cosine(SummedMetric):
         return self.paired(self.names[0], ratio(0, 1), level, possible=(-1, 1))
 
 
+@register(
+    "spearman",
+    "embedding",
+    needs=(VECTORS, _PAIRS),
+    undefined_since="it needs pairs with different scores, as samples 2i and 2i + 1",
+)
 class Spearman(Metric):
     """Samples 2i and 2i + 1 are a pair, and both carry its score. Keeps 32 bytes a pair."""
 
-    names = ("spearman",)
-
-    def __init__(self, pooler: Pooler) -> None:
-        self._pooler = pooler
+    def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
+        super().__init__(reading, names)
+        self._pooler = Pooler(reading.layout, reading.options.pooling)
         self._waiting: dict[int, tuple[float, Array]] = {}
         self._pairs = array("d")
         self._unpaired = False
@@ -113,18 +123,25 @@ def _centred_ranks(values: Array) -> Array:
     return np.asarray((below + through - len(values)) / 2)
 
 
+@register(
+    "neighbour_recall",
+    "embedding",
+    aliases=("neighbor_recall",),
+    needs_labels=False,
+    needs=(VECTORS,),
+    undefined_since="it needs at least 4 samples",
+)
 class NeighbourRecall(Metric):
     """The share of each sample's nearest neighbours under float that quantization keeps.
 
     Only evenly spaced samples take part, so memory is bounded.
     """
 
-    names = ("neighbour_recall",)
-
-    def __init__(self, pooler: Pooler, samples: int) -> None:
-        self._pooler = pooler
-        room = min(MAX_NEIGHBOUR_SAMPLES, max(_MAX_NEIGHBOUR_VALUES // pooler.layout.channels, 64))
-        self._stride = -(-samples // room)
+    def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
+        super().__init__(reading, names)
+        self._pooler = Pooler(reading.layout, reading.options.pooling)
+        room = min(MAX_NEIGHBOUR_SAMPLES, max(_MAX_NEIGHBOUR_VALUES // self._layout.channels, 64))
+        self._stride = -(-len(reading.evidence.dataset) // room)
         self._kept: dict[int, Array] = {}
 
     def add(self, sample: Sample) -> None:

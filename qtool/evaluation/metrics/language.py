@@ -3,9 +3,9 @@
 import numpy as np
 
 from qtool.errors import QtoolError
-from qtool.evaluation.intervals import GroupedSums
-from qtool.evaluation.layout import Layout
 from qtool.evaluation.metrics.base import SummedMetric, both, ratio
+from qtool.evaluation.metrics.reading import Reading
+from qtool.evaluation.metrics.registry import Need, register
 from qtool.evaluation.results import MetricResult
 from qtool.evaluation.samples import Sample
 from qtool.signature import Array
@@ -13,15 +13,24 @@ from qtool.signature import Array
 _LOSS, _RIGHT, _TOKENS = range(3)
 _BLOCK = 1 << 17  # elements, so that a block of logits is exponentiated in the cache
 
+_LOGITS = Need(
+    "logits of shape [samples, tokens, vocabulary]",
+    lambda r: r.layout.tokens and r.output.ndim == 3,
+)
+_TOKEN_IDS = Need(
+    "a model whose input is token ids", lambda r: r.evidence.sample.token_ids is not None
+)
 
+
+@register("perplexity", "language modelling", needs_labels=False, needs=(_LOGITS, _TOKEN_IDS))
 class NextToken(SummedMetric):
     """Each position predicts the input's next token, unless the labels name other targets."""
 
-    names = ("perplexity", "token_accuracy")
+    sums_per_model = 3
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self.sums = GroupedSums(2, 3)
+    @classmethod
+    def is_wanted(cls, reading: Reading, names: tuple[str, ...]) -> bool:
+        return bool(names) or (reading.scores_next_token and "token_accuracy" in reading.names)
 
     def add(self, sample: Sample) -> None:
         outputs = both(sample, self._layout.name)

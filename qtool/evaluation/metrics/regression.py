@@ -3,21 +3,18 @@
 import numpy as np
 
 from qtool.errors import QtoolError
-from qtool.evaluation.intervals import GroupedSums
-from qtool.evaluation.layout import Layout
 from qtool.evaluation.metrics.base import SummedMetric, both, label_of, ratio
+from qtool.evaluation.metrics.registry import register
 from qtool.evaluation.results import MetricResult
 from qtool.evaluation.samples import Sample
 
 _ABSOLUTE, _SQUARED, _VALUES, _LABELS, _LABELS_SQUARED = range(5)
 
 
+@register("mae", "regression")
+@register("rmse", "regression")
 class Errors(SummedMetric):
-    names = ("mae", "rmse")
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self.sums = GroupedSums(2, 5)
+    sums_per_model = 5
 
     def add(self, sample: Sample) -> None:
         outputs, label = both(sample, self._layout.name), label_of(sample)

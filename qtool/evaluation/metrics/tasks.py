@@ -8,8 +8,8 @@ from qtool.errors import QtoolError, suggestion
 from qtool.evaluation.layout import Layout
 from qtool.evaluation.metrics.base import Metric
 from qtool.evaluation.metrics.custom import Custom
-from qtool.evaluation.metrics.names import TASK_OF, canonical, is_built_in
 from qtool.evaluation.metrics.reading import Evidence, Reading
+from qtool.evaluation.metrics.registry import canonical, definitions, find, task_of
 from qtool.evaluation.options import EvalOptions
 
 
@@ -42,7 +42,7 @@ def choose_task(
     named = [metric for metric in chosen if isinstance(metric, str)]
     if len(set(own)) < len(own) or set(own) & set(named):
         raise QtoolError("Two metrics have the same name. Rename one of the functions.")
-    extra = [name for name in map(canonical, gated) if name not in own and is_built_in(name)]
+    extra = [name for name in map(canonical, gated) if name not in own and find(name)]
 
     readings = [Reading(evidence, layout, options, named) for layout in _offered(layouts, options)]
     reading = max(readings, key=lambda each: each.fit(named))
@@ -51,30 +51,41 @@ def choose_task(
     if "mae" in names and "rmse" not in names:
         names.append("rmse")  # it tells whether the float model only guesses
     if not set(names) <= set(implied) and (named or not task):
-        task = TASK_OF.get(names[0], "classification")
+        task = task_of(names[0])
     if reading.head:
         output = evidence.sample.reference[reading.layout.name]
         layouts[reading.layout.name] = reading.layout.with_channels_at(
             reading.head.feature_axis, output
         )
-    inferred = reading.inferences(names)
+    reading.task, reading.names = task, names
+    inferred = reading.inferences()
     if names and (inferred or not chosen or len(readings) > 1):
         inferred.insert(0, f"The output {reading.layout.name!r} is judged as {task}.")
     return Task(
         name=task,
         output=reading.layout.name if task else None,
         metric_names=list(dict.fromkeys([*order, *names])),
-        metrics=[*reading.metrics(task, names), *customs],
+        metrics=[*_built_in(reading), *customs],
         inferred=inferred,
     )
 
 
+def _built_in(reading: Reading) -> list[Metric]:
+    wanted: dict[type[Metric], tuple[str, ...]] = {x.metric: () for x in definitions()}
+    for name in reading.names:
+        definition = find(name)
+        assert definition is not None
+        reading.check(name, definition)
+        wanted[definition.metric] += (name,)
+    return [kind(reading, own) for kind, own in wanted.items() if kind.is_wanted(reading, own)]
+
+
 def _known(choice: str) -> str:
-    name = canonical(choice)
-    if not is_built_in(name):
+    if not find(name := canonical(choice)):
+        known = [x.name for x in definitions()]
         raise QtoolError(
-            f"There is no metric {choice!r}.{suggestion(choice, TASK_OF)} "
-            f"Choose from {', '.join(TASK_OF)} and topK, or give module:function."
+            f"There is no metric {choice!r}.{suggestion(choice, known)} "
+            f"Choose from {', '.join(known)}, or give module:function."
         )
     return name
 
