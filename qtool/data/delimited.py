@@ -3,11 +3,11 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice, zip_longest
 from pathlib import Path
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,15 +22,14 @@ _QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     line: int
     cells: list[str]
     """Stripped of spaces."""
 
     @property
     def width(self) -> int:
-        return max(index for index, cell in enumerate(self.cells, 1) if cell)
+        return max((index for index, cell in enumerate(self.cells, 1) if cell), default=0)
 
 
 class DelimitedFile:
@@ -42,39 +41,44 @@ class DelimitedFile:
         is_value: Callable[[str], bool],
     ) -> None:
         """`names` are those that a header may have. `is_value` knows a cell of data."""
-        self._path, self._options = path, options
+        self._path, self._options, self._is_value = path, options, is_value
         self._names = {folded(name) for name in names if any_number(name) is None}
         self.inferred: list[str] = []
-        self.separator, rows = self._choose_separator(is_value)
+        self.separator = options.separator or self._choose_separator()
         self._quoted = self.separator != "tab" or self._tabs_are_quoted()
-        self.header: list[str] = []
-        self.width = max((row.width for row in rows[:1]), default=0)
-        self._first_line = 0
-        if rows and self._has_header(rows, is_value):
-            self.header, self._first_line = rows[0].cells[: self.width], rows[0].line + 1
+        first, *below = self._leading_rows(self.separator) or [Row(0, [])]
+        has_header = self._has_header(first, below) if options.header is None else options.header
+        self.width, self._first_line = first.width, first.line + 1 if has_header else 0
+        self.header = first.cells[: self.width] if has_header else []
         if options.header is None or self._first_line > 2:
-            found = f"has its header on line {rows[0].line}" if self.header else "has no header"
+            found = f"has its header on line {first.line}" if has_header else "has no header"
             self.inferred.append(f"{path} {found}.")
 
     def rows(self) -> Iterator[Row]:
-        rows = self._split(self.separator, quoted=self._quoted)
-        return (row for row in rows if row.line >= self._first_line)
+        for row in self._split(self.separator, quoted=self._quoted):
+            if row.line < self._first_line:
+                continue
+            if row.width > self.width:
+                raise QtoolError(
+                    f"{self._path}, line {row.line} has {row.width} fields, but the table has "
+                    f"{self.width} columns. Put quotes around a field that holds a "
+                    f"{self.separator}, and remove any title."
+                )
+            yield Row(row.line, (row.cells + [""] * self.width)[: self.width])
 
-    def _choose_separator(self, is_value: Callable[[str], bool]) -> tuple[Separator, list[Row]]:
-        """Also gives the leading rows, from the header on."""
-        suffix, given = self._path.suffix.lower(), self._options.separator
-        usual: Separator = given or ("tab" if suffix in (".tsv", ".tab") else "comma")
+    def _choose_separator(self) -> Separator:
+        """The one that finds the most known names, and then the most values in even rows."""
+        suffix = self._path.suffix.lower()
+        usual: Separator = "tab" if suffix in (".tsv", ".tab") else "comma"
         others: list[Separator] = [*_MARKS, "space"] if suffix == ".txt" else [*_MARKS]
-        readings, evidence = {}, {}
-        for name in [given] if given else dict.fromkeys([usual, *others]):
-            leading = list(islice(self._split(name, quoted=True, strict=False), _LEADING_ROWS))
-            rows = readings[name] = self._without_titles(leading, is_value)
+        evidence = {}
+        for name in dict.fromkeys([usual, *others]):
+            rows = self._leading_rows(name)
             widths, named = {len(row.cells) for row in rows}, sum(map(self._named, rows[:1]))
             is_even = len(widths) == 1 and widths != {1}
-            cells = [cell for row in rows for cell in row.cells if is_even]
-            values = sum(map(is_value, cells))
+            values = [self._is_value(cell) for row in rows for cell in row.cells if is_even]
             if name == usual or is_even or (named and rows[0].width > 1):
-                evidence[name] = (named, values, values / max(len(cells), 1), is_even)
+                evidence[name] = (named, sum(values), is_even, -len(values))
         best = max(evidence, key=evidence.__getitem__)
         if best != usual:
             if not any(evidence[best][:2]):
@@ -83,10 +87,11 @@ class DelimitedFile:
                     f"to the text. Say which with --separator {best} or --separator {usual}."
                 )
             self.inferred.append(f"The columns of {self._path} are separated by {best}s.")
-        return best, readings[best]
+        return best
 
-    def _without_titles(self, rows: list[Row], is_value: Callable[[str], bool]) -> list[Row]:
-        """A title holds no value. It is shorter than the rest, or lies above known names alone."""
+    def _leading_rows(self, separator: Separator) -> list[Row]:
+        """Without titles. Those hold no value, and are short or lie above known names alone."""
+        rows = list(islice(self._split(separator, quoted=True, strict=False), _LEADING_ROWS))
         if self._options.header is False:
             return rows
         filled = [sum(map(bool, row.cells[1:])) for row in rows]  # pandas names no first column
@@ -94,7 +99,7 @@ class DelimitedFile:
             is_full = filled[index] >= median_low(filled[index:])
             if self._named(row) > (0 if is_full else 1):
                 return rows[index:]
-            if any(map(is_value, row.cells)):
+            if any(map(self._is_value, row.cells)):
                 return rows[max(index - 1, 0) :]
             if is_full:
                 is_title = any(
@@ -103,26 +108,18 @@ class DelimitedFile:
                 return rows[index + is_title :]
         return rows
 
-    def _has_header(self, rows: list[Row], is_value: Callable[[str], bool]) -> bool:
-        first, below = rows[0], rows[1:]
-        if self._options.header is not None:
-            return self._options.header
-        cells = [cell for cell in first.cells if cell]
+    def _has_header(self, first: Row, below: list[Row]) -> bool:
+        cells, is_value = [cell for cell in first.cells if cell], self._is_value
         if self._named(first) or (len(cells) > 2 and cells == list(map(str, range(len(cells))))):
             return True
         # Only the columns that hold values can tell a name from a value.
-        columns = [
-            (top, values)
-            for index, top in enumerate(first.cells)
-            if top
-            and (
-                values := [c for row in below for c in row.cells[index : index + 1] if is_value(c)]
-            )
-        ]
+        columns = zip_longest(first.cells, *(row.cells for row in below), fillvalue="")
+        telling = [[top, *filter(is_value, rest)] for top, *rest in columns if top]
+        telling = [column for column in telling if len(column) > 1]
         if not any(map(is_value, cells)):
-            if columns or not below:
+            if telling or not below:
                 return True
-        elif all(is_value(top) for top, _ in columns) and not _numbers_may_be_names(columns):
+        elif all(is_value(top) for top, *_ in telling) and not _numbers_may_be_names(telling):
             return False
         raise QtoolError(
             f"{self._path}, line {first.line} may be a header or a sample: it has "
@@ -170,13 +167,13 @@ class DelimitedFile:
                 ) from error
 
 
-def _numbers_may_be_names(columns: Sequence[tuple[str, list[str]]]) -> bool:
+def _numbers_may_be_names(columns: list[list[str]]) -> bool:
     """Whether a first row of distinct numbers, such as wavelengths, is unlike the rows below."""
-    rows = [[top for top, _ in columns], *zip(*(cells for _, cells in columns), strict=False)]
+    rows = list(zip(*columns, strict=False))
     table = np.array([[any_number(cell) for cell in row] for row in rows], float)
-    first, below = table[0], table[1:]
-    if len(below) < 2 or np.isnan(table).any() or len(set(first)) < len(first):
+    if len(table) < 3 or np.isnan(table).any() or len(set(table[0])) < len(columns):
         return False
+    first, below = table[0], table[1:]
     is_whole = np.array([all(map(str.isdecimal, row)) for row in rows])
     steps = np.diff(table)
     is_ordered = np.array([(row > 0).all() or (row < 0).all() for row in steps])

@@ -42,7 +42,7 @@ def label_column(table: Table, request: ReadRequest, names: Iterable[str]) -> in
 
 
 def read_labels(table: Table, column: int, request: ReadRequest) -> Labels:
-    if table.header and table.header[column] in table.nested:
+    if column in table.nested:
         raise QtoolError(
             f"The labels in {table.path} are lists or objects. Give one label a row, save them "
             "in an .npz, or pass --no-labels."

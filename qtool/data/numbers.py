@@ -51,7 +51,7 @@ def required_number(cell: str, style: Decimal, where: str) -> float:
     return value
 
 
-def decimal_style(cells: Iterable[tuple[str, str]], *, commas_likely: bool) -> Decimal:
+def decimal_style(cells: Iterable[tuple[str, str]], commas_likely: bool) -> Decimal:
     """Decided by the first (place, cell) that only one style can read; `1,234` suits both."""
     doubt = None
     for where, cell in cells:

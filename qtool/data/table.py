@@ -28,53 +28,33 @@ class Table:
         is_value: Callable[[str], bool] = is_number,
     ) -> None:
         """`names` are those that a header may have. `is_value` knows a cell of data."""
-        self.path = path
-        self._options = options
+        self.path, self._options = path, options
         self._file: DelimitedFile | None = None
         self.inferred: list[str] = []
-        self.nested: set[str] = set()
-        """The JSON fields that hold lists or objects."""
+        self.nested: set[int] = set()
+        """The columns of JSON records that hold lists or objects."""
         if path.suffix.lower() in JSON_SUFFIXES:
-            keys: dict[str, object] = {}
-            for _, record in self._records():
-                keys |= record
-                self.nested |= {k for k, value in record.items() if isinstance(value, list | dict)}
-            self.header, self.width = list(keys), len(keys)
+            columns: dict[str, int] = {}
+            for key, value in (item for _, record in self._records() for item in record.items()):
+                columns.setdefault(key, len(columns))
+                self.nested |= {columns[key]} if isinstance(value, list | dict) else set()
+            self.header, self.width = list(columns), len(columns)
         else:
             file = self._file = DelimitedFile(path, options, names, is_value)
             self.header, self.width, self.inferred = file.header, file.width, file.inferred
-        if next(self.rows(), None) is None:
+        self.count = 0
+        for row in self.rows():
+            self.count, last = self.count + 1, row
+        if not self.count:
             raise QtoolError(f"{path} holds no samples. Give at least one row of data.")
+        if self._file and self.width > 1 and folded(last.cells[0]).rstrip(":") in _TOTAL_NAMES:
+            raise QtoolError(f"{self.place(last)} looks like a row of totals. Remove it.")
 
     def rows(self) -> Iterator[Row]:
         """Data rows, each with `width` cells."""
-        if self._file is None:
-            for line, record in self._records():
-                yield Row(line, [_json_cell(record.get(key)) for key in self.header])
-            return
-        row = None
-        for row in self._file.rows():
-            if any(row.cells[self.width :]):
-                raise QtoolError(
-                    f"{self.place(row)} has {row.width} fields, but the table has {self.width} "
-                    f"columns. Put quotes around a field that holds a {self._file.separator}, "
-                    "and remove any title."
-                )
-            yield Row(row.line, (row.cells + [""] * self.width)[: self.width])
-        if row and self.width > 1 and folded(row.cells[0]).rstrip(":") in _TOTAL_NAMES:
-            raise QtoolError(f"{self.place(row)} looks like a row of totals. Remove it.")
-
-    def rows_at(self, indices: Sequence[int], size: int) -> Iterator[dict[int, Row]]:
-        """The data rows at these ascending positions, `size` at a time."""
-        rows = enumerate(self.rows())
-        for start in range(0, len(indices), size):
-            try:
-                yield {
-                    wanted: next(row for index, row in rows if index == wanted)
-                    for wanted in indices[start : start + size]
-                }
-            except StopIteration:
-                raise QtoolError(f"{self.path} changed while it was read. Run again.") from None
+        if self._file:
+            return self._file.rows()
+        return (Row(n, [_json_cell(x.get(key)) for key in self.header]) for n, x in self._records())
 
     def find(self, names: Iterable[str]) -> int | None:
         """The column with the first of these names that the header has."""
@@ -114,36 +94,25 @@ class Table:
         return f"{where}, column {repr(self.header[column]) if self.header else column + 1}"
 
     def decimal(self, columns: Sequence[int]) -> Decimal:
-        cells = (
-            (self.place(row, column), row.cells[column])
-            for row in self.rows()
-            for column in columns
-            if not row.cells[column].isdecimal()
-        )
         if self._options.decimal:
             return self._options.decimal
+        cells = ((row, c) for row in self.rows() for c in columns if not row.cells[c].isdecimal())
         commas_likely = self._file is not None and self._file.separator == "semicolon"
-        style = decimal_style(cells, commas_likely=commas_likely)
+        style = decimal_style(((self.place(r, c), r.cells[c]) for r, c in cells), commas_likely)
         if style == "comma":
             self.inferred.append(f"The numbers of {self.path} have decimal commas.")
         return style
 
     def _records(self) -> Iterator[tuple[int, dict[str, object]]]:
-        lines = numbered_lines(self.path, self._options.encoding)
-        if next(lines, (0, ""))[1].startswith("["):
-            records: Iterable[tuple[int, object]] = enumerate(
-                read_json(self.path, self._options.encoding), 1
-            )
-        else:
-            records = (
-                (number, parse_json(line, f"{self.path}, line {number}"))
-                for number, line in numbered_lines(self.path, self._options.encoding)
-            )
+        path, encoding = self.path, self._options.encoding
+        records: Iterable[tuple[int, object]] = (
+            (n, parse_json(line, f"{path}, line {n}")) for n, line in numbered_lines(path, encoding)
+        )
+        if next(numbered_lines(path, encoding), (0, ""))[1].startswith("["):
+            records = enumerate(read_json(path, encoding), 1)
         for number, record in records:
             if not isinstance(record, dict):
-                raise QtoolError(
-                    f'{self.path}: record {number} is not an object, such as {{"text": "..."}}.'
-                )
+                raise QtoolError(f'{path}: record {number} is not an object, such as {{"a": 1}}.')
             fields = {folded(key): value for key, value in record.items()}
             if len(fields) < len(record):
                 raise QtoolError(

@@ -1,6 +1,7 @@
 """A table of numbers, for a model with one input of features or one input a column."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +29,19 @@ class TabularReader(Reader):
         self._columns, self._sizes = features.by_input, features.sizes
         numeric = [c for s, columns in self._columns.items() if not takes_text(s) for c in columns]
         self._style = table.decimal(numeric)
-        self.count = sum(1 for _ in table.rows())
+        self.count = table.count
         self.conventions = Conventions(features=features.names)
         if features.label is not None and request.with_labels:
             self.use_labels(labels.read_labels(table, features.label, request))
         self.inferred = (*table.inferred, *self.inferred)
 
     def read(self, indices: Sequence[int], size: int) -> Iterator[Batch]:
-        for rows in self._table.rows_at(indices, size):
+        wanted = set(indices)
+        found = ((index, row) for index, row in enumerate(self._table.rows()) if index in wanted)
+        for start in range(0, len(indices), size):
+            count = min(size, len(indices) - start)
+            if len(rows := dict(islice(found, count))) < count:
+                raise QtoolError(f"{self.where} changed while it was read. Run again.")
             yield Batch(
                 {spec.name: self._array(spec, list(rows.values())) for spec in self._columns},
                 tuple(f"line {row.line}" for row in rows.values()),

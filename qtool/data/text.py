@@ -134,7 +134,7 @@ def _open_table(path: Path, request: ReadRequest) -> tuple[Table | None, list[in
             f"Cannot tell which columns of {path} hold the text: it has "
             f"{table.columns_in_words()}. Name one, or two for pairs, with --columns."
         )
-    if lists := [c for c in columns if table.header and table.header[c] in table.nested]:
+    if lists := [c for c in columns if c in table.nested]:
         raise QtoolError(
             f"{path} has lists or objects in {table.named(lists)}, where text is needed. "
             "Join them into one text, or name another column with --columns."

@@ -107,7 +107,7 @@ def _from_table(path: Path, images: Sequence[str], request: ReadRequest) -> Labe
             )
         rows[found[0]] = position
     if unlisted := [name for index, name in enumerate(images) if index not in rows]:
-        warn(f"Left out, since {path} has no label for them: {listing(unlisted, 3)}.")
+        warn(f"Not scored, since {path} has no label for them: {listing(unlisted, 3)}.")
     read = labels.read_labels(table, label, request)
     order = sorted(rows)
     values = read.values[[rows[index] for index in order]]
