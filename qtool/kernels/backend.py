@@ -16,16 +16,8 @@ from functools import partial
 import numpy as np
 
 from qtool.kernels import checks
-from qtool.kernels.specs import (
-    Array,
-    Epilogue,
-    Gelu,
-    IntegerWeights,
-    LayerNorm,
-    Quant,
-    Quantize,
-    Window,
-)
+from qtool.kernels.specs import Epilogue, Gelu, IntegerWeights, LayerNorm, Quant, Quantize, Window
+from qtool.signature import Array
 
 
 @dataclass(frozen=True)

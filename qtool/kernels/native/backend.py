@@ -11,16 +11,8 @@ from qtool.kernels.backend import Backend, Kernel, Layer
 from qtool.kernels.native import arguments
 from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold, run_all
 from qtool.kernels.native.layers import NativeLayer, bind_matmul
-from qtool.kernels.specs import (
-    Array,
-    Epilogue,
-    Gelu,
-    IntegerWeights,
-    LayerNorm,
-    Quant,
-    Quantize,
-    Window,
-)
+from qtool.kernels.specs import Epilogue, Gelu, IntegerWeights, LayerNorm, Quant, Quantize, Window
+from qtool.signature import Array
 
 
 class NativeBackend(Backend):

@@ -7,16 +7,8 @@ import numpy as np
 from qtool.kernels import checks
 from qtool.kernels.backend import Backend, Kernel, Layer
 from qtool.kernels.reference import floats, integer
-from qtool.kernels.specs import (
-    Array,
-    Epilogue,
-    Gelu,
-    IntegerWeights,
-    LayerNorm,
-    Quant,
-    Quantize,
-    Window,
-)
+from qtool.kernels.specs import Epilogue, Gelu, IntegerWeights, LayerNorm, Quant, Quantize, Window
+from qtool.signature import Array
 
 
 def _kernel(name: str, out: Array, compute: Callable[[], Array]) -> Kernel:

@@ -11,20 +11,12 @@ import numpy as np
 from qtool.kernels.backend import Kernel, Layer
 from qtool.kernels.reference.backend import ReferenceBackend
 from qtool.kernels.signed import SignedWeights
-from qtool.kernels.specs import (
-    Array,
-    Epilogue,
-    Gelu,
-    IntegerWeights,
-    LayerNorm,
-    Quant,
-    Quantize,
-    Window,
-)
+from qtool.kernels.specs import Epilogue, Gelu, IntegerWeights, LayerNorm, Quant, Quantize, Window
 from qtool.kernels.xla import floats, integer
 from qtool.kernels.xla.floats import narrow, single, widen
 from qtool.kernels.xla.layers import XlaLayer
 from qtool.kernels.xla.program import Op, Program
+from qtool.signature import Array
 
 _EXACT_UFUNCS = {np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum, np.sqrt}
 
