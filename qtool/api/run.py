@@ -85,9 +85,12 @@ def _calls(session: Session, dataset: Dataset, size: int, advance: progress.Adva
 
 
 def _storable(name: str, value: Any) -> Array:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        # ZipMap gives each sample a map from class to score, in the order of the sorted classes.
+        return np.array([list(row.values()) for row in value], np.float32)
     if not isinstance(value, np.ndarray):
         raise QtoolError(
-            f"The output {name!r} is a sequence or a map, which an .npz cannot hold. "
+            f"The output {name!r} is a sequence, which an .npz cannot hold. "
             "Export the model with tensor outputs, or call qtool.Session from Python."
         )
     return value.astype(str) if value.dtype == object else value

@@ -57,7 +57,7 @@ class Island:
         self._counted: list[Counted] = counted_nodes(nodes)
         self._sessions: dict[Hashable, OrtSession] = {}
         self._work: dict[Hashable, _Work] = {}
-        self._process = os.getpid()
+        self._process, self._states_ranks = os.getpid(), True
         if all(name in self._declared for name in self._inputs):
             self._session({})
 
@@ -106,6 +106,8 @@ class Island:
         model.CopyFrom(self._model)
         for name in self._inputs:
             model.graph.input.append(_value_info(name, self._declared.get(name), feeds.get(name)))
+            if not self._states_ranks and name not in self._declared:
+                _forget_rank(model.graph.input[-1])
         return model
 
     def _open(self, model: onnx.ModelProto, **settings: Any) -> OrtSession:
@@ -123,7 +125,12 @@ class Island:
             self._sessions, self._process = {}, os.getpid()
         key = tuple(_kind_of(x) for name, x in feeds.items() if name not in self._declared)
         if key not in self._sessions:
-            self._sessions[key] = self._open(self._typed(feeds), weights=self._weights)
+            try:
+                self._sessions[key] = self._open(self._typed(feeds), weights=self._weights)
+            except QtoolError:
+                # ONNX's shape inference takes some open sizes for zero, as in Resize and Attention.
+                self._states_ranks = False
+                self._sessions[key] = self._open(self._typed(feeds), weights=self._weights)
         return self._sessions[key]
 
     def _work_on(self, feeds: Mapping[str, Any]) -> "_Work":
@@ -171,6 +178,11 @@ def _value_info(name: str, declared: TensorSpec | None, value: Any) -> onnx.Valu
         dtype = value[0].dtype if value else np.dtype(np.float32)
         return helper.make_tensor_sequence_value_info(name, code(dtype), None)
     return helper.make_tensor_value_info(name, code(value.dtype), [None] * value.ndim)
+
+
+def _forget_rank(info: onnx.ValueInfoProto) -> None:
+    if info.type.HasField("tensor_type"):
+        info.type.tensor_type.ClearField("shape")
 
 
 def _unshared(

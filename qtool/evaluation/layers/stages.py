@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime as ort
 
+from qtool.errors import QtoolError
 from qtool.graph.edit import bodies_of
 from qtool.graph.save import open_in_ort
 from qtool.graph.shapes import forget_shapes
@@ -93,6 +94,15 @@ class Stages:
             value.shape = value.shape and ir.Shape([None] * len(value.shape))
             if value.type is None:  # ONNX cannot infer what a custom operator makes
                 value.dtype = ir.DataType.from_numpy(tensors[str(value.name)].dtype)
+        try:
+            return self._load(model)
+        except QtoolError:
+            # ONNX's shape inference takes some open sizes for zero, as in Resize and Attention.
+            for value in graph.inputs:
+                value.shape = None
+            return self._load(model)
+
+    def _load(self, model: ir.Model) -> OrtSession:
         return open_in_ort(
             model,
             what="a part of the float model",

@@ -140,7 +140,8 @@ class NeighbourRecall(Metric):
     def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
         super().__init__(reading, names)
         self._pooler = Pooler(reading.layout, reading.options.pooling)
-        room = min(MAX_NEIGHBOUR_SAMPLES, max(_MAX_NEIGHBOUR_VALUES // self._layout.channels, 64))
+        width = max(self._layout.channels, 1)  # the first sample's output may be empty
+        room = min(MAX_NEIGHBOUR_SAMPLES, max(_MAX_NEIGHBOUR_VALUES // width, 64))
         self._stride = -(-len(reading.evidence.dataset) // room)
         self._kept: dict[int, Array] = {}
 
