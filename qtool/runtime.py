@@ -1,9 +1,13 @@
 """ONNX Runtime sessions, set up one way for the whole tool."""
 
+import ctypes
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import onnxruntime as ort
 
 from qtool.errors import QtoolError, brief, raise_if_out_of_memory
@@ -11,6 +15,7 @@ from qtool.resources import ALL_CORES, Resources
 from qtool.signature import Array
 
 _CUDA = "CUDAExecutionProvider"
+_BFLOAT16, _BFLOAT16_CODE = "tensor(bfloat16)", 16
 _GPU_FIX = 'pip uninstall onnxruntime && pip install "onnxruntime-gpu[cuda,cudnn]"'
 
 
@@ -35,7 +40,10 @@ def _providers(device: str) -> list[Any]:
 
 
 class OrtSession:
-    """A model in ONNX Runtime, whose failures are `QtoolError`s that name `what` failed."""
+    """A model in ONNX Runtime, whose failures are `QtoolError`s that name `what` failed.
+
+    NumPy has no bfloat16, so such inputs and outputs are float32 arrays.
+    """
 
     def __init__(
         self,
@@ -80,10 +88,16 @@ class OrtSession:
                 f"ONNX Runtime cannot start CUDA. Check the driver, then run: {_GPU_FIX}"
             )
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
+        ports = (*self._session.get_inputs(), *self._session.get_outputs())
+        self._bfloat16 = {port.name for port in ports if port.type == _BFLOAT16}
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         try:
-            outputs = self._session.run(None, dict(feeds))
+            outputs = (
+                self._run_with_bfloat16(feeds)
+                if self._bfloat16
+                else self._session.run(None, dict(feeds))
+            )
         except Exception as error:
             raise_if_out_of_memory(error)
             raise QtoolError(
@@ -91,3 +105,23 @@ class OrtSession:
                 "Check that the data suits the model."
             ) from error
         return dict(zip(self.output_names, outputs, strict=True))
+
+    def _run_with_bfloat16(self, feeds: Mapping[str, Array]) -> list[Array]:
+        values = {
+            name: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(_narrowed(x), _BFLOAT16_CODE)
+            if name in self._bfloat16
+            else ort.OrtValue.ortvalue_from_numpy(np.asarray(x, order="C"))
+            for name, x in feeds.items()
+        }
+        outputs = self._session.run_with_ort_values(None, values)
+        return [_widened(y) if y.data_type() == _BFLOAT16 else y.numpy().copy() for y in outputs]
+
+
+def _narrowed(values: Array) -> Array:
+    """The bits of the nearest bfloat16 numbers."""
+    return np.asarray(values, ml_dtypes.bfloat16, order="C").view(np.uint16)
+
+
+def _widened(value: Any) -> Array:
+    content = ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape()))
+    return np.frombuffer(content, ml_dtypes.bfloat16).astype(np.float32).reshape(value.shape())

@@ -10,7 +10,7 @@ from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource, open_dataset
 from qtool.evaluation.metadata import read_metadata
 from qtool.graph.load import ModelFile
-from qtool.graph.save import open_file_in_ort
+from qtool.graph.save import open_reference
 from qtool.resources import Resources
 from qtool.runtime import OrtSession
 
@@ -58,6 +58,6 @@ def _runner(file: ModelFile, resources: Resources) -> RunModel:
 
     @cache
     def session() -> OrtSession:
-        return open_file_in_ort(file, what="the model", resources=resources.on("cpu"))
+        return open_reference(file, what="the model", resources=resources.on("cpu"))
 
     return lambda feeds: session().run(feeds)

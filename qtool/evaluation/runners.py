@@ -15,7 +15,7 @@ from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.results import Coverage, EngineInfo
 from qtool.graph.load import ModelFile
 from qtool.graph.randomness import repeatable_file, seeded
-from qtool.graph.save import open_file_in_ort, save_model
+from qtool.graph.save import open_file_in_ort, open_reference, save_model
 from qtool.resources import Resources
 from qtool.signature import Array, Feeds
 
@@ -41,7 +41,7 @@ def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
     resources = options.on(options.float_device)
     # Quantizers from training are computed as they are written, and not fused into integers.
     config = {"session.disable_quant_qdq": "1"}
-    session = open_file_in_ort(file, what="the float model", resources=resources, config=config)
+    session = open_reference(file, what="the float model", resources=resources, config=config)
     return _with_seeds(session.run, file)
 
 

@@ -1,6 +1,6 @@
 """Adding and removing nodes and constants, under names that nothing else uses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,13 +40,6 @@ class Editor:
         )
         self.model.graph.register_initializer(value)
         return value
-
-    def lazy_constant(self, hint: str, shape: Sequence[int], make: Callable[[], Array]) -> ir.Value:
-        """A float32 initializer computed at each use, so a large model is never all in memory."""
-        tensor = ir.LazyTensor(
-            lambda: ir.Tensor(np.asarray(make(), np.float32)), ir.DataType.FLOAT, ir.Shape(shape)
-        )
-        return self.constant(hint, tensor)
 
     def ints(self, hint: str, *values: int) -> ir.Value:
         return self.constant(hint, np.array(values, np.int64))

@@ -150,7 +150,9 @@ def _deserialized(proto: onnx.ModelProto) -> ir.Model:
 
 def spec_of(value: ir.Value) -> TensorSpec:
     is_tensor = isinstance(value.type, ir.TensorType)
-    dtype = value.dtype.numpy() if is_tensor and value.dtype else None
+    # NumPy has no bfloat16, so data for it is float32.
+    kind = ir.DataType.FLOAT if value.dtype == ir.DataType.BFLOAT16 else value.dtype
+    dtype = kind.numpy() if is_tensor and kind else None
     if value.shape is None:
         return TensorSpec(str(value.name), dtype, None)
     # Some exporters write -1 for an open size.

@@ -9,8 +9,9 @@ from qtool.graph.edit import Editor
 from qtool.graph.load import ModelFile, spec_of
 from qtool.graph.passes.affine import fold_affine
 from qtool.graph.passes.branch_weights import share_branch_weights
+from qtool.graph.passes.compact import share_equal_constants
 from qtool.graph.passes.flatten import flatten_graph
-from qtool.graph.passes.float16 import widen_float16
+from qtool.graph.passes.float32 import compute_in_float32
 from qtool.graph.passes.fold_constants import fold_constants
 from qtool.graph.passes.gemm import normalise_gemms, normalise_matmuls
 from qtool.graph.passes.hard_swish import fuse_hard_swish
@@ -30,11 +31,12 @@ PASSES: tuple[Callable[[Editor], bool | None], ...] = (
     upgrade_opset,
     fold_constants,
     take_in_trained_scales,
-    widen_float16,
+    compute_in_float32,
     share_branch_weights,
     fold_pads,
     normalise_matmuls,
     normalise_gemms,
+    share_equal_constants,
     fold_affine,
     fuse_hard_swish,
     keep_reduced_axes,

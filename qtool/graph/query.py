@@ -5,7 +5,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qtool.graph.derived import stored_bytes
 from qtool.signature import Array
+
+_FREE_GROWTH_BYTES = 4096
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
@@ -74,12 +77,16 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def weight_of(node: ir.Node, index: int) -> ir.TensorProtocol | None:
-    """A node's input, if it is a float32 constant with two or more axes and some elements."""
+    """A node's input, if it is a float32 constant with two or more axes and some elements.
+
+    One that the model expands from a few numbers is no weight: its codes would enlarge the file.
+    """
     value = input_at(node, index)
     tensor = None if value is None else value.const_value
     if tensor is None or tensor.dtype != ir.DataType.FLOAT:
         return None
-    return tensor if len(tensor.shape) >= 2 and tensor.size else None
+    is_worth_coding = 0 < tensor.size <= stored_bytes(tensor) + _FREE_GROWTH_BYTES
+    return tensor if len(tensor.shape) >= 2 and is_worth_coding else None
 
 
 def channel_vector(value: ir.Value | None, channels: int, axis: int, rank: int) -> Array | None:

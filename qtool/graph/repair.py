@@ -13,6 +13,8 @@ from qtool.graph.validate import STANDARD, Unreadable, check_tensor, graphs_and_
 
 _TENSOR_TEXTS = ("name", "doc_string", "external_data", "metadata_props")
 _HIDDEN_TYPE = "qtool.type"
+HAD_SPARSE_TENSORS = "qtool.sparse"
+"""A key in the metadata of a loaded model, which `save_model` acts on and removes."""
 
 
 def repair_proto(model: onnx.ModelProto) -> bool:
@@ -23,12 +25,14 @@ def repair_proto(model: onnx.ModelProto) -> bool:
             model.opset_import.remove(entry)
     graphs, nodes = graphs_and_nodes(model)
     budget = FoldingBudget(())
+    is_sparse = (a.HasField("sparse_tensor") for node in nodes for a in node.attribute)
+    if any(graph.sparse_initializer for graph in graphs) or any(is_sparse):
+        model.metadata_props.add(key=HAD_SPARSE_TENSORS)
     for graph in graphs:
         graph.initializer.extend(_dense(sparse, budget) for sparse in graph.sparse_initializer)
         graph.ClearField("sparse_initializer")
         _drop_repeated_weights(graph)
-        for port in (*graph.output, *graph.value_info):
-            _hide_map_type(port)
+        hide_map_types(graph)
     for node in nodes:
         for attribute in node.attribute if node.op_type == "Constant" else ():
             if attribute.HasField("sparse_tensor") and node.domain in STANDARD:
@@ -44,11 +48,21 @@ def restore_map_types(graph: onnx.GraphProto) -> None:
             port.metadata_props.remove(entry)
 
 
-def _hide_map_type(port: onnx.ValueInfoProto) -> None:
+def hide_map_types(graph: onnx.GraphProto) -> None:
     """onnx-ir has no type for a map, which scikit-learn's classifiers give. Runtimes infer it."""
-    if any(kind.HasField("map_type") for kind in (port.type, port.type.sequence_type.elem_type)):
-        port.metadata_props.add(key=_HIDDEN_TYPE, value=port.type.SerializeToString().hex())
-        port.ClearField("type")
+    for port in (*graph.output, *graph.value_info):
+        if is_map(port.type):
+            # scikit-learn's exporter may declare float64 scores, which ZipMap cannot give.
+            scores = port.type.sequence_type.elem_type.map_type.value_type.tensor_type
+            if scores.elem_type == onnx.TensorProto.DOUBLE:
+                scores.elem_type = onnx.TensorProto.FLOAT
+            port.metadata_props.add(key=_HIDDEN_TYPE, value=port.type.SerializeToString().hex())
+            port.ClearField("type")
+
+
+def is_map(kind: onnx.TypeProto) -> bool:
+    """Or a sequence of maps."""
+    return kind.HasField("map_type") or kind.sequence_type.elem_type.HasField("map_type")
 
 
 def _drop_repeated_weights(graph: onnx.GraphProto) -> None:

@@ -11,28 +11,35 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from qtool.errors import QtoolError
 from qtool.graph.edit import Editor
 from qtool.graph.external import by_value
 from qtool.graph.load import ModelFile
+from qtool.graph.normalise import normalise
 from qtool.graph.passes.unshare import unshare_codes
 from qtool.graph.query import weight_bytes
-from qtool.graph.repair import restore_map_types
+from qtool.graph.repair import HAD_SPARSE_TENSORS, restore_map_types
+from qtool.notices import warn
 from qtool.runtime import OrtSession
 
 MAX_SINGLE_FILE_BYTES = 1 << 29
 """What a float model at protobuf's limit of 2 GB comes to. One file costs copies of its weights."""
 _INLINE_BYTES = 4096
 _ALIGNMENT = 4096
+_INDEX_BYTES, _NODE_BYTES = 8, 256
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _NUMPY_KINDS = "fiu"
+_LACKS_TYPE_OR_KERNEL = re.compile("NOT_IMPLEMENTED|Type Error")
 
 
 def save_model(model: ir.Model, path: Path) -> None:
     """Write into a scratch folder. Large models get a data file named after its content."""
     copy = model.clone()
+    may_be_sparse = copy.metadata_props.pop(HAD_SPARSE_TENSORS, None) is not None
+    sparse = _take_sparse_constants(copy.graph) if may_be_sparse else []
     stored = {
         v: v.const_value for v in copy.graph.initializers.values() if v.const_value is not None
     }
@@ -44,8 +51,30 @@ def save_model(model: ir.Model, path: Path) -> None:
     if outside:
         _write_data_file(outside, path)
     proto = ir.serde.serialize_model(copy)
+    for node in reversed(sparse):
+        proto.graph.node.insert(0, node)
     restore_map_types(proto.graph)
     path.write_bytes(proto.SerializeToString(deterministic=True))
+
+
+def _take_sparse_constants(graph: ir.Graph) -> list[onnx.NodeProto]:
+    """Replace the initializers of two or more axes that are smaller without their zeros.
+
+    These become Constant nodes, since ONNX's checker lets no operator read a sparse initializer.
+    """
+    nodes = []
+    for name, value in list(graph.initializers.items()):
+        tensor = None if value.is_graph_input() else value.const_value
+        if tensor is None or len(tensor.shape) < 2 or not _is_number(tensor):
+            continue
+        dense = tensor.numpy()
+        if np.count_nonzero(dense) * (dense.itemsize + _INDEX_BYTES) + _NODE_BYTES < dense.nbytes:
+            places = np.flatnonzero(dense).astype(np.int64)
+            values, indices = map(onnx.numpy_helper.from_array, (dense.flat[places], places))
+            sparse = onnx.helper.make_sparse_tensor(values, indices, dense.shape)
+            nodes.append(onnx.helper.make_node("Constant", [], [name], sparse_value=sparse))
+            del graph.initializers[name]
+    return nodes
 
 
 def is_data_file(path: Path, model: Path) -> bool:
@@ -54,6 +83,10 @@ def is_data_file(path: Path, model: Path) -> bool:
 
 def _is_bulky(tensor: ir.TensorProtocol) -> bool:
     return tensor.nbytes > _INLINE_BYTES and tensor.dtype.numpy().kind in _NUMPY_KINDS
+
+
+def _is_number(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype.numpy().kind in _NUMPY_KINDS or tensor.dtype == ir.DataType.BFLOAT16
 
 
 def _write_data_file(tensors: Mapping[ir.Value, ir.TensorProtocol], model: Path) -> None:
@@ -84,6 +117,24 @@ def open_file_in_ort(file: ModelFile, **options: Any) -> OrtSession:
     if file.differs_from_file or (len(file.files) > 1 and any(map(Path.is_symlink, file.files))):
         return open_in_ort(file.model, **options)
     return OrtSession(file.path, **options)
+
+
+def open_reference(file: ModelFile, **options: Any) -> OrtSession:
+    """A float model as it is, or normalised if only that runs, as with a float64 Conv."""
+    try:
+        return open_file_in_ort(file, **options)
+    except QtoolError as refusal:
+        if not _LACKS_TYPE_OR_KERNEL.search(str(refusal)):
+            raise
+        try:
+            session = open_in_ort(normalise(file), **options)
+        except QtoolError:
+            raise refusal from None
+    warn(
+        f"ONNX Runtime cannot run {file.path} as it is, "
+        "so the reference is the same model in float32 and with plain operators."
+    )
+    return session
 
 
 def open_unsaturated(

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from qtool.graph.limits import check_size
 from qtool.graph.query import input_at, is_op, rank
+from qtool.graph.repair import is_map
 
 _MAX_RANK = 64
 _SMALL_ELEMENTS = 256  # inference reads the values of shapes, axes and pads
@@ -56,7 +57,7 @@ def _infer_once(model: ir.Model) -> None:
         inferred = onnx.shape_inference.infer_shapes(skeleton(model), data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return  # ONNX Runtime gives the verdict on a doubtful model
-    known = {info.name: info.type for info in _value_infos(inferred.graph)}
+    known = {info.name: info.type for info in _value_infos(inferred.graph) if not is_map(info.type)}
     for node in model.graph.all_nodes():
         for value in node.outputs:
             if value.name in known and value not in model.graph.outputs:

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from qtool.graph.derived import scaled, stored_bytes
 from qtool.graph.edit import Editor, graph_of
 from qtool.graph.query import (
     attribute,
@@ -19,14 +20,23 @@ from qtool.signature import Array
 
 def fold_affine(editor: Editor) -> bool:
     changed = False
-    for node in editor.model.graph.all_nodes():
-        if is_op(node, "Conv", "ConvTranspose", "Gemm"):
-            while _fold_next(editor, node):
-                changed = True
+    nodes = [n for n in editor.model.graph.all_nodes() if is_op(n, "Conv", "ConvTranspose", "Gemm")]
+    for node, may_scale in [(node, _may_copy_weight(node)) for node in nodes]:
+        while _fold_next(editor, node, may_scale):
+            changed = True
     return changed
 
 
-def _fold_next(editor: Editor, node: ir.Node) -> bool:
+def _may_copy_weight(node: ir.Node) -> bool:
+    """Scaling a shared weight gives each reader its own copy, of one byte an element."""
+    weight, readers = weight_of(node, 1), len(operand(node, 1).uses())
+    if weight is None or readers == 1:
+        return True
+    # A Gemm gains too little from it, since its result is float.
+    return node.op_type != "Gemm" and readers * weight.size < stored_bytes(weight)
+
+
+def _fold_next(editor: Editor, node: ir.Node, may_scale: bool) -> bool:
     weight, follower = weight_of(node, 1), sole_consumer(node.outputs[0])
     if weight is None or follower is None or not _is_plain(node):
         return False
@@ -43,11 +53,10 @@ def _fold_next(editor: Editor, node: ir.Node) -> bool:
     if not (np.isfinite(gain).all() and np.isfinite(offset).all()):
         return False
     if (gain != 1).any():
-        if node.op_type == "Gemm" and len(operand(node, 1).uses()) > 1:
-            return False  # not worth a second copy of shared weights: a Gemm's result is float
-        along = gain.astype(np.float32).reshape(-1, *[1] * (len(shape) - 1 - axis))
-        scaled = editor.lazy_constant(f"{node.name}_weight", shape, lambda: weight.numpy() * along)
-        node.replace_input_with(1, scaled)
+        if not may_scale:
+            return False
+        along = gain.reshape(-1, *[1] * (len(shape) - 1 - axis))
+        node.replace_input_with(1, editor.constant(f"{node.name}_weight", scaled(weight, along)))
     node.resize_inputs(3)
     node.replace_input_with(
         2, editor.constant(f"{node.name}_bias", (bias * gain + offset).astype(np.float32))

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from qtool.graph.derived import scaled, transposed
 from qtool.graph.edit import Editor
 from qtool.graph.query import attribute, constant, input_at, is_op, operand, rank, weight_of
 
@@ -17,7 +18,7 @@ def normalise_matmuls(editor: Editor) -> bool:
             _swap_factors(editor, node)
             changed = True
         if _is_matrix(node, 1) and rank(node.inputs[0]) == 2:
-            node.meta["original_op_type"] = node.op_type  # which --exclude goes by
+            node.meta.setdefault("original_op_type", node.op_type)  # which --exclude goes by
             node.op_type, changed = "Gemm", True
     return changed
 
@@ -51,8 +52,7 @@ def _swap_factors(editor: Editor, node: ir.Node, *, transpose_operands: bool = T
     if transpose_operands:
         weight = weight_of(node, 0)
         assert weight is not None
-        shape = weight.shape.numpy()[::-1]
-        left = editor.lazy_constant(f"{left.name}_transposed", shape, lambda: weight.numpy().T)
+        left = editor.constant(f"{left.name}_transposed", transposed(weight))
         right = editor.add(node, "Transpose", [right], f"{right.name}_transposed", perm=order)
         right.type, right.shape = ir.TensorType(weight.dtype), ir.Shape([None] * axes)
     node.replace_input_with(0, right)
@@ -69,10 +69,7 @@ def _plain_gemm(editor: Editor, node: ir.Node) -> None:
         rows = editor.add(node, "Transpose", [node.inputs[0]], f"{node.name}_rows", perm=[1, 0])
         node.replace_input_with(0, rows)
     if (alpha := attribute(node, "alpha", 1.0)) != 1:
-        scaled = editor.lazy_constant(
-            f"{weight.name}_scaled", weight.shape.numpy(), lambda: weight.numpy() * alpha
-        )
-        node.replace_input_with(1, scaled)
+        node.replace_input_with(1, editor.constant(f"{weight.name}_scaled", scaled(weight, alpha)))
     width = weight.shape.numpy()[0 if attribute(node, "transB", 0) else 1]
     bias, beta = constant(input_at(node, 2)), attribute(node, "beta", 1.0)
     if bias is None or bias.size not in (1, width) or bias.size != (1, *bias.shape)[-1]:

@@ -4,10 +4,12 @@ import onnx
 import onnx_ir as ir
 
 from qtool.errors import QtoolError, brief
+from qtool.graph.derived import SMALL_ELEMENTS
 from qtool.graph.edit import Editor
 from qtool.graph.passes.flatten import flatten
 from qtool.graph.passes.fold_constants import fold_constants
 from qtool.graph.query import is_op
+from qtool.graph.repair import hide_map_types
 from qtool.graph.shapes import infer_shapes, skeleton
 
 PER_AXIS_OPSET = 13
@@ -19,7 +21,9 @@ def upgrade_opset(editor: Editor) -> None:
     version = model.opset_imports.setdefault("", PER_AXIS_OPSET)
     if version >= PER_AXIS_OPSET:
         return
-    fold_constants(editor)  # the converter writes simpler nodes where it knows the shapes
+    # The converter writes simpler nodes where it knows the shapes. Larger results must wait,
+    # since they remember their nodes.
+    fold_constants(editor, SMALL_ELEMENTS)
     editor.tidy()
     infer_shapes(model)
     try:
@@ -29,6 +33,7 @@ def upgrade_opset(editor: Editor) -> None:
             f"The model cannot be converted from opset {version} to {PER_AXIS_OPSET}: "
             f"{brief(error)}. Export it again with opset {PER_AXIS_OPSET} or later."
         ) from error
+    hide_map_types(proto.graph)
     upgraded = ir.serde.deserialize_model(proto)
     for value in upgraded.graph.inputs:
         if value.name in model.graph.initializers:
@@ -37,6 +42,7 @@ def upgrade_opset(editor: Editor) -> None:
     # The converter writes what it inferred over the sizes that the user declared and named.
     for old, new in zip(model.graph.outputs, upgraded.graph.outputs, strict=True):
         new.shape = old.shape
+        new.metadata_props.update(old.metadata_props)
     for node in upgraded.graph.all_nodes() if version < _RESIZE_WITH_MODES else ():
         if is_op(node, "Resize"):  # older converters leave it to sample at the pixels' centres
             mode = ir.AttrString("coordinate_transformation_mode", "asymmetric")

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.layers import find_layers, find_other_weights
+from qtool.graph.passes.compact import store_compactly
 from qtool.graph.shapes import forget_shapes
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit.layers import LayerWriter
@@ -28,6 +29,7 @@ def emit(context: PlanningContext, plan: Plan) -> ir.Model:
             writer.write_other_weight(weight)
     tensors.finish()
     editor.tidy()
+    store_compactly(editor)
     forget_shapes(model)
     write_metadata(model, context, plan)
     return model
