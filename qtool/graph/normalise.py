@@ -10,16 +10,20 @@ from qtool.graph.load import ModelFile, spec_of
 from qtool.graph.passes.affine import fold_affine
 from qtool.graph.passes.branch_weights import share_branch_weights
 from qtool.graph.passes.compact import share_equal_constants
+from qtool.graph.passes.einsum import einsums_to_matmuls
 from qtool.graph.passes.flatten import flatten_graph
 from qtool.graph.passes.float32 import compute_in_float32
 from qtool.graph.passes.fold_constants import fold_constants
+from qtool.graph.passes.fused import split_fused_layers
 from qtool.graph.passes.gemm import normalise_gemms, normalise_matmuls
 from qtool.graph.passes.hard_swish import fuse_hard_swish
 from qtool.graph.passes.identities import remove_identities
+from qtool.graph.passes.linear_models import linear_models_to_gemms
 from qtool.graph.passes.opset import upgrade_opset
 from qtool.graph.passes.pad import fold_pads
 from qtool.graph.passes.reductions import keep_reduced_axes
 from qtool.graph.passes.trained_scales import take_in_trained_scales
+from qtool.graph.passes.unit_axes import drop_unit_axes
 from qtool.graph.shapes import infer_shapes, skeleton
 from qtool.graph.validate import check_wiring
 from qtool.resources import ONE_THREAD
@@ -33,6 +37,10 @@ PASSES: tuple[Callable[[Editor], bool | None], ...] = (
     take_in_trained_scales,
     compute_in_float32,
     share_branch_weights,
+    split_fused_layers,
+    linear_models_to_gemms,
+    einsums_to_matmuls,
+    drop_unit_axes,
     fold_pads,
     normalise_matmuls,
     normalise_gemms,
