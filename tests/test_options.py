@@ -14,8 +14,6 @@ from qtool.data.options import DataOptions
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.kernels.registry import BACKENDS
 from qtool.options import Options, alternatives, option, options_of
-from qtool.quantization.options import QuantizeOptions
-from qtool.quantization.targets import TARGETS
 from tests.cli.probe import run_probe
 
 
@@ -93,9 +91,5 @@ def test_python_may_give_the_usual_forms():
     assert Gates(max_drop=None) == Gates()
 
 
-@pytest.mark.parametrize(
-    ("group", "name", "table"),
-    [(QuantizeOptions, "target", TARGETS), (EvalOptions, "backend", BACKENDS)],
-)
-def test_choices_match_the_tables_that_help_cannot_import(group, name, table):
-    assert get_args(alternatives(options_of(group)[name].type)[0]) == tuple(table)
+def test_the_backends_that_help_lists_are_those_that_exist():
+    assert get_args(alternatives(options_of(EvalOptions)["backend"].type)[0]) == tuple(BACKENDS)

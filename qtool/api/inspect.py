@@ -30,7 +30,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class PlannedLayer:
+class PreviewedLayer:
     name: str
     op_type: str
     weights: int
@@ -66,7 +66,7 @@ class Inspection:
     needs_feeds: bool
     """The inputs share no batch axis, so each call needs a file of its own."""
     operators: dict[str, int]
-    planned: list[PlannedLayer]
+    planned: list[PreviewedLayer]
     """For a float model."""
     layers: list[QuantizedLayer]
     """For a quantized one."""
@@ -129,9 +129,9 @@ def _layout(spec: TensorSpec, needs_feeds: bool) -> str:
     return f"{kind}samples on axis 0{batch}"
 
 
-def _planned(file: ModelFile) -> list[PlannedLayer]:
+def _planned(file: ModelFile) -> list[PreviewedLayer]:
     return [
-        PlannedLayer(
+        PreviewedLayer(
             layer.name,
             layer.op_type,
             layer.weight_count,

@@ -13,7 +13,7 @@ from qtool.graph.load import ModelFile
 T = TypeVar("T")
 
 
-class Codes(Section):
+class InterfaceCodes(Section):
     """real value = (code - zero_point) * scale"""
 
     dtype: Literal["uint8", "int8"]
@@ -24,8 +24,8 @@ class Codes(Section):
 class Interface(Section):
     """The inputs and outputs that hold 8-bit codes in place of floats."""
 
-    inputs: dict[str, Codes] = {}
-    outputs: dict[str, Codes] = {}
+    inputs: dict[str, InterfaceCodes] = {}
+    outputs: dict[str, InterfaceCodes] = {}
 
 
 def read_metadata(file: ModelFile, key: str, kind: type[T]) -> T | None:

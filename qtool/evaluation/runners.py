@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qtool.errors import QtoolError, brief
-from qtool.evaluation.metadata import Codes, Interface, read_metadata
+from qtool.evaluation.metadata import Interface, InterfaceCodes, read_metadata
 from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.results import Coverage, EngineInfo
 from qtool.graph.load import ModelFile
@@ -159,7 +159,7 @@ def _is_float(dtype: np.dtype[Any] | None) -> bool:
     return dtype is not None and dtype.kind == "f"
 
 
-def _encode(values: Array, codes: Codes) -> Array:
+def _encode(values: Array, codes: InterfaceCodes) -> Array:
     if values.dtype.kind != "f":
         return values
     limits = np.iinfo(codes.dtype)

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
-import numpy as np
-
 Treatment = Literal["static", "dynamic", "weight_only", "float"]
 """What reports and plan files call a layer's formats."""
 
@@ -27,6 +25,7 @@ class RangeSource(Enum):
 @dataclass(frozen=True)
 class Format:
     dtype: str
+    """As NumPy names it. `--help` imports this module, so it does not ask NumPy itself."""
     granularity: Granularity = Granularity.TENSOR
     source: RangeSource = RangeSource.STORED_VALUES
     symmetric: bool = False
@@ -35,16 +34,16 @@ class Format:
 
     @property
     def is_float(self) -> bool:
-        return np.dtype(self.dtype).kind == "f"
+        return "float" in self.dtype
 
     @property
     def least_code(self) -> int:
-        return int(np.iinfo(self.dtype).min)
+        return 0 if self.dtype.startswith("u") else -self.steps_each_way - 1
 
     @property
     def steps(self) -> int:
         """From the least code to the greatest."""
-        return int(np.iinfo(self.dtype).max) - self.least_code
+        return (1 << int(self.dtype.rpartition("int")[2])) - 1
 
     @property
     def steps_each_way(self) -> int:

@@ -2,16 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from qtool.options import Options, option
+from qtool.quantization.targets import TARGETS
 
+if TYPE_CHECKING:
+    TargetName = str
+else:
+    TargetName = Literal[*TARGETS]
 InterfaceType = Literal["float", "uint8", "int8"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions(Options):
-    target: Literal["cpu", "vnni", "tensorrt"] = option(
+    target: TargetName = option(
         "cpu", "cpu is right on any CPU; vnni needs dot-product instructions."
     )
     format: Literal["qdq", "qoperator"] = option(

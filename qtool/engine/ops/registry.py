@@ -13,21 +13,21 @@ Lower = Callable[..., Any]
 _Lower = TypeVar("_Lower", bound=Lower)
 
 
-class Operator(NamedTuple):
+class Lowering(NamedTuple):
     lower: Lower
     known: Sequence[int]
     """The inputs whose values, and not only shapes, are needed in order to lower it."""
     accepts: Callable[[Graph, Node], bool] | None
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS: dict[str, Lowering] = {}
 
 
 def lowers(
     *ops: str, known: Sequence[int] = (), accepts: Callable[[Graph, Node], bool] | None = None
 ) -> Callable[[_Lower], _Lower]:
     def register(function: _Lower) -> _Lower:
-        OPERATORS.update(dict.fromkeys(ops, Operator(function, known, accepts)))
+        OPERATORS.update(dict.fromkeys(ops, Lowering(function, known, accepts)))
         return function
 
     return register

@@ -15,7 +15,7 @@ from qtool.graph.layers import Layer
 from qtool.graph.operators import Role, operator_of
 from qtool.graph.query import attribute, is_constant, is_op, rank
 from qtool.graph.roles import clamp_bounds, role_of
-from qtool.quantization.algorithms.noise import NoiseModel, Reader, gain_db
+from qtool.quantization.algorithms.noise import NoiseModel, ReadingLayer, gain_db
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.plan import Plan
 
@@ -51,7 +51,7 @@ def equalise(
 def _rescale(context: PlanningContext, plan: Plan, stream: _Stream, weight_share: float) -> None:
     inputs = [context.typical_input_of(layer) for layer in stream.readers]
     readers = [
-        Reader.of(layer, d, context.gain_of(layer))
+        ReadingLayer.of(layer, d, context.gain_of(layer))
         for layer, d in zip(stream.readers, inputs, strict=True)
         if d
     ]

@@ -24,7 +24,7 @@ _WEIGHT_LEVELS = 110.0  # pair-safe scales leave about this many steps up to the
 
 
 @dataclass(frozen=True)
-class Reader:
+class ReadingLayer:
     """What the noise depends on in a layer that reads the channels."""
 
     gain: Array
@@ -35,7 +35,7 @@ class Reader:
     weights_per_peak: float
 
     @classmethod
-    def of(cls, layer: Layer, distribution: Distribution, gain: Array) -> "Reader":
+    def of(cls, layer: Layer, distribution: Distribution, gain: Array) -> "ReadingLayer":
         filters = layer.filters()
         _, outputs, _, taps = filters.shape
         peaks = np.abs(filters[:, :: -(-outputs // _SAMPLED_OUTPUTS)]).max(3)
@@ -72,7 +72,7 @@ class NoiseModel:
     def __init__(
         self,
         tensors: Sequence[Distribution],
-        readers: Sequence[Reader],
+        readers: Sequence[ReadingLayer],
         codes: Format,
         weight_share: float = 1.0,
     ) -> None:
@@ -149,7 +149,7 @@ class RowNoiseModel(NoiseModel):
     def __init__(
         self,
         tensors: Mapping[Distribution, float],
-        readers: Sequence[Reader],
+        readers: Sequence[ReadingLayer],
         codes: Format,
         weight_share: float,
     ) -> None:
@@ -182,7 +182,7 @@ class CallNoiseModel(RowNoiseModel):
     def __init__(
         self,
         tensors: Mapping[Distribution, float],
-        readers: Sequence[Reader],
+        readers: Sequence[ReadingLayer],
         codes: Format,
         weight_share: float,
         calls: int,

@@ -13,7 +13,7 @@ from qtool.quantization.algorithms.noise import (
     CallNoiseModel,
     Choice,
     NoiseModel,
-    Reader,
+    ReadingLayer,
     RowNoiseModel,
     gain_db,
 )
@@ -94,7 +94,7 @@ class _Group:
         self._tensors = {d: tightness.get(x, 1) for x in firsts if (d := context.input_of(x))}
         self._typical = {d: t for x, t in tightness.items() if (d := context.typical_input_of(x))}
         self._readers = [
-            Reader.of(layer, d, context.gain_of(layer))
+            ReadingLayer.of(layer, d, context.gain_of(layer))
             for layer in layers
             if (d := context.typical_input_of(layer))
         ]
