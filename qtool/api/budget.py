@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from statistics import median
@@ -15,20 +15,22 @@ from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.gates import COLLAPSE, judge_accuracy, worse_runtime
-from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.options import EvalOptions, Gates
-from qtool.evaluation.results import MAX_SQNR_DB, GateResult, LayerCost, Measurements
+from qtool.evaluation.results import GateResult, Measurements
 from qtool.evaluation.runners import is_dynamic, open_engine, runners_to_judge
 from qtool.evaluation.samples import draw
 from qtool.graph.load import ModelFile
+from qtool.measure.error import MAX_SQNR_DB
 from qtool.notices import warn
 from qtool.quantization.budget import Movable, Moves, Search
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit import emit
 from qtool.quantization.formats import Treatment
+from qtool.quantization.plan import Plan
 from qtool.quantization.planner import make_plan
 from qtool.quantization.selection import Overrides
-from qtool.report.schema import Budget, MovedLayer, PlannedLayer, Quantization
+from qtool.quantization.sensitivity.simulation import Sensitivity, Simulation
+from qtool.report.schema import Budget, MovedLayer, Quantization
 from qtool.report.tables import treatment_name
 from qtool.report.wording import plural, quantity
 
@@ -106,6 +108,8 @@ def summarise(gates: Gates, default: Attempt, final: Attempt, samples_searched: 
 class BudgetSearch:
     file: ModelFile
     context: PlanningContext
+    plan: Plan
+    """The default one, which the moves start from."""
     options: EvalOptions
     gates: Gates
     seed: int
@@ -121,14 +125,14 @@ class BudgetSearch:
         is_split = unseen is not judged_on
         leads = self._leads(default, first, len(judged_on) / len(unseen))
         leads = leads if is_split else [max(lead, _CALIBRATION_LEAD_DB) for lead in leads]
-        layers, costs = default.quantization.layers, self._costs(default, comparison.dataset)
+        movable = self._movable(self._sensitivities(comparison.dataset))
         trials: dict[frozenset[tuple[str, Treatment]], tuple[_Trial, bool]] = {}
         step = _METRIC_STEP_DB if self._counts_answers else _SQNR_STEP_DB
         failures_db = [first.sqnr_db + (step if first.passed else 0)]
 
         def holds(moves: Moves) -> bool:
             if (key := frozenset(moves.items())) not in trials:
-                plan = make_plan(self.context, self._overrides(layers, moves))
+                plan = make_plan(self.context, self._overrides(moves))
                 with self.stage(emit(self.context, plan)) as staged:
                     trial = self._try(comparison, staged)
                 needs = zip(trial.gates, leads, strict=True)
@@ -144,12 +148,12 @@ class BudgetSearch:
         share = max(default.measured.coverage.int8_mac_fraction, 1e-9)
         least = self.gates.int8_share and self.gates.int8_share / share
         with progress.task("Searching for layers to move"):
-            moves = Search(self._movable(layers, costs), holds, least).run()
+            moves = Search(movable, holds, least).run()
         if not trials:
             warn("No layer can be moved while the model stays usefully quantized.")
             return None
         moves = moves or dict(max(trials, key=lambda key: trials[key][0].merit))
-        return Found(self._overrides(layers, moves), len(comparison.dataset), unseen)
+        return Found(self._overrides(moves), len(comparison.dataset), unseen)
 
     @property
     def _counts_answers(self) -> bool:
@@ -194,10 +198,17 @@ class BudgetSearch:
         pairs = zip(first.gates, default.verdict(self.gates), strict=True)
         return [max(a.value - b.value, 0) * dilution if a.unit == "dB" else 0 for a, b in pairs]
 
-    def _costs(self, default: Attempt, dataset: Dataset) -> list[LayerCost]:
-        analysis = LayerAnalysis(self.context.model, default.file, self.options)
-        few = dataset.subset(draw(dataset, _RANKING_SAMPLES, self.seed))
-        return analysis.run(few, seed=self.seed).layers if analysis.is_possible else []
+    def _sensitivities(self, dataset: Dataset) -> list[Sensitivity]:
+        plan = self.plan
+        if not any(planned.weights for planned in plan.weights.values()):  # dropped to save memory
+            plan = make_plan(self.context, self._overrides({}))
+        simulation = Simulation(self.context.model, plan, self.options.on("cpu"))
+        if not simulation.is_possible:
+            return []
+        count = min(_RANKING_SAMPLES, simulation.affordable_samples(dataset))
+        few = dataset.subset(draw(dataset, count, self.seed))
+        with progress.task("Analysing layers", len(few)) as advance:
+            return simulation.sensitivities(simulation.tally(few, advance))
 
     def _comparison(self, dataset: Dataset) -> Comparison:
         gates = self._plain_gates
@@ -211,13 +222,13 @@ class BudgetSearch:
         sqnr = MAX_SQNR_DB if scores.lowest_sqnr_db is None else scores.lowest_sqnr_db
         return _Trial(judge_accuracy(gates, scores, samples), sqnr)
 
-    def _overrides(self, layers: Sequence[PlannedLayer], moves: Moves) -> Overrides:
+    def _overrides(self, moves: Moves) -> Overrides:
         """Holds every other layer where it is, since a move could change its neighbours' choice."""
-        kept = {layer.name: (layer.treatment, layer.reason) for layer in layers}
+        kept = {layer.name: (layer.treatment, layer.reason) for layer in self.plan.nodes()}
         reason = f"moved to meet {_target(self.gates)}"
         return kept | {name: (treatment, reason) for name, treatment in moves.items()}
 
-    def _movable(self, layers: Sequence[PlannedLayer], costs: Sequence[LayerCost]) -> list[Movable]:
+    def _movable(self, costs: list[Sensitivity]) -> list[Movable]:
         noises = {cost.name: 10 ** (-cost.output_sqnr_db / 10) for cost in costs}
         shares = {cost.name: _activation_share(cost) for cost in costs}
         typical = median(noises.values() or [1.0])  # for layers that cannot be analysed
@@ -227,13 +238,13 @@ class BudgetSearch:
             Movable(
                 name=layer.name,
                 treatment=layer.treatment,
-                macs=layer.macs or 0,
-                weights=layer.weights or 0,
+                macs=layer.macs,
+                weights=layer.weight_count,
                 noise=noises.get(layer.name, typical),
                 activation_share=shares.get(layer.name, 0.5),
                 can_be_dynamic=layer.name in dynamic,
             )
-            for layer in layers
+            for layer in self.plan.nodes()
             if layer.treatment != "float"
         ]
 
@@ -248,7 +259,7 @@ def _safety(gate: GateResult, lead_db: float = 0.0) -> float:
     return min(doubt, max(allowance, 0) / 2)
 
 
-def _activation_share(cost: LayerCost) -> float:
+def _activation_share(cost: Sensitivity) -> float:
     if cost.weight_sqnr_db is None or cost.activation_sqnr_db is None:
         return 0.0
     return float(1 / (1 + 10 ** ((cost.activation_sqnr_db - cost.weight_sqnr_db) / 10)))

@@ -24,7 +24,6 @@ from qtool.data.sources import DataSource
 from qtool.errors import QtoolError
 from qtool.evaluation.compare import compare, unmeasured
 from qtool.evaluation.comparison import Comparison
-from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.evaluation.samples import spread
 from qtool.files import StrPath
@@ -39,6 +38,7 @@ from qtool.quantization.planner import check_options, make_plan
 from qtool.quantization.refine import refine
 from qtool.quantization.saved import read_plan, write_plan
 from qtool.quantization.selection import Overrides
+from qtool.quantization.sensitivity.simulation import Simulation
 from qtool.report.build import build_report, planned_coverage
 from qtool.report.schema import Budget, Report
 
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 
 QUICK_CHECK_SAMPLES = 16
 HIGH_EFFORT_SAMPLES = 512
-LOCAL_SQNR_MAX_BYTES = 1 << 30
+LARGE_MODEL_BYTES = 1 << 30
 
 
 def quantize(
@@ -94,7 +94,7 @@ def _quantize(request: QuantizeRequest, job: "_Job") -> Report:
         if not may_search:
             return job.publish(plan, job.measure(plan, staged))
         default = job.measure(plan, staged)
-        found = None if default.meets(gates) else job.search(default)
+        found = None if default.meets(gates) else job.search(plan, default)
         if found is None:
             return job.publish(plan, default, summarise(gates, default, default, 0))
     with job.built(found.overrides) as (plan, staged):
@@ -142,7 +142,7 @@ class _Job:
         if self.saved:
             self.saved.check_followed(self.context, plan)
         with self.outputs.staged(emit(self.context, plan)) as staged:
-            if len(staged.files) > 1:  # a large model: make room for running it beside the original
+            if self.file.size_bytes > LARGE_MODEL_BYTES:  # make room for running both models
                 plan.drop_weights()
                 gc.collect()
             verify(staged, self.request, self.file, self._judged_on)
@@ -150,7 +150,7 @@ class _Job:
 
     def measure(self, plan: Plan, staged: ModelFile, judged_on: Dataset | None = None) -> Attempt:
         request, dataset = self.request, judged_on or self._judged_on
-        quantization = describe(self.context, plan, self._local_sqnrs(staged))
+        quantization = describe(self.context, plan, self._local_sqnrs(plan))
         planned = planned_coverage(quantization.layers)
         if dataset is None:
             measured = unmeasured(self.file, staged, request.eval_options, planned)
@@ -171,10 +171,11 @@ class _Job:
             )
         return Attempt(staged, quantization, measured)
 
-    def search(self, default: Attempt) -> Found | None:
+    def search(self, plan: Plan, default: Attempt) -> Found | None:
         options, gates = self.request.eval_options, self.request.gates
         seed = self.request.data_options.seed
-        search = BudgetSearch(self.file, self.context, options, gates, seed, self.outputs.staged)
+        stage = self.outputs.staged
+        search = BudgetSearch(self.file, self.context, plan, options, gates, seed, stage)
         assert self._judged_on is not None
         return search.run(default, self._judged_on, self._scored if self._is_unseen else None)
 
@@ -208,13 +209,13 @@ class _Job:
         samples, options = spread(self.data, HIGH_EFFORT_SAMPLES), self.request.eval_options
         return refine(self.context, samples, overrides, options.on("cpu"))
 
-    def _local_sqnrs(self, staged: ModelFile) -> dict[str, float | None]:
+    def _local_sqnrs(self, plan: Plan) -> dict[str, float | None]:
         dataset = self.data or self.held_out
-        if dataset is None or self.file.size_bytes > LOCAL_SQNR_MAX_BYTES:
+        if dataset is None or self.file.size_bytes > LARGE_MODEL_BYTES:
             return {}
         try:
-            analysis = LayerAnalysis(self.context.model, staged, self.request.eval_options)
-            return analysis.local_sqnrs(dataset)
+            resources = self.request.eval_options.on("cpu")
+            return Simulation(self.context.model, plan, resources).local_sqnrs(dataset)
         except QtoolError as error:  # a chart is not worth losing the model for
             notices.warn(f"The report has no SQNR by layer. {error}")
             return {}

@@ -17,12 +17,12 @@ from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError, install_command
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.layers.analysis import LayerAnalysis
-from qtool.evaluation.layers.sums import LayerSums
 from qtool.evaluation.options import ClusterOptions, EvalOptions, Gates
 from qtool.evaluation.runners import is_dynamic, open_engine, runners_to_judge
 from qtool.evaluation.tally import Tallies
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.normalise import normalise
+from qtool.measure.error import ErrorSums
 
 if TYPE_CHECKING:
     from qtool.cluster.connection import Cluster
@@ -78,12 +78,12 @@ def tally(
 
 def layer_sums(
     cluster: "Cluster | None", reference: ModelFile, quantized: ModelFile, options: EvalOptions
-) -> Callable[[Dataset], LayerSums] | None:
+) -> Callable[[Dataset], ErrorSums] | None:
     """For `LayerAnalysis.run`, which makes its own when there is no cluster."""
     if cluster is None:
         return None
 
-    def sums(dataset: Dataset) -> LayerSums:
+    def sums(dataset: Dataset) -> ErrorSums:
         start = partial(_start_analysis, dataset, options)
         return _merged(cluster.spread("Analysing layers", start, [reference, quantized], dataset))
 
@@ -132,7 +132,7 @@ def _start_evaluation(
 
 def _start_analysis(
     dataset: Dataset, options: EvalOptions, paths: Sequence[Path], threads: int
-) -> Callable[[range], LayerSums]:
+) -> Callable[[range], ErrorSums]:
     reference, quantized = map(load_model, paths)
     analysis = LayerAnalysis(normalise(reference), quantized, replace(options, threads=threads))
     return lambda share: analysis.tally(dataset.subset(share))

@@ -1,4 +1,4 @@
-"""Listing a model's int8 layers and their weights, in whatever way the file spells them."""
+"""Reading a model's int8 layers without running them, in whatever way the file spells them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from qtool.engine.graph import Graph
 from qtool.engine.importer import bodies_of
 from qtool.engine.ops.products import PRODUCTS, Operands
 from qtool.engine.program import find_products, import_body
+from qtool.engine.rewrites.codes import fuse_embeddings
+from qtool.engine.rewrites.dialects import DEQUANTIZE, standardise
 from qtool.engine.rewrites.fold import fold_constants
 from qtool.engine.source import source_of
 from qtool.kernels import get_backend
@@ -29,6 +31,25 @@ def integer_layers(model: ir.Model) -> Iterator[IntegerLayer]:
         yield from _layers(source_of(model).graph())
     except Exception as error:
         blame(error, model)
+
+
+def decoded_graph(model: ir.Model) -> Graph:
+    """The main graph, with each int8 layer as a "qtool:Conv", "qtool:MatMul" or "qtool:Embedding".
+
+    Other quantized weights and biases become float constants.
+    """
+    backend = get_backend("reference")
+    try:
+        graph = source_of(model).graph()
+        fold_constants(graph, backend)
+        standardise(graph)
+        fuse_embeddings(graph)  # before a Dequantize moves away from its Gather
+        find_products(graph, backend)
+        fuse_embeddings(graph)
+        fold_constants(graph, backend, own=[DEQUANTIZE])
+    except Exception as error:
+        blame(error, model)
+    return graph
 
 
 def _layers(graph: Graph) -> Iterator[IntegerLayer]:

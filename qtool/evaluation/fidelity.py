@@ -9,22 +9,13 @@ from qtool.errors import QtoolError
 from qtool.evaluation.damage import LOST_DB, ChannelDamage, ListDamage, SampleDamage
 from qtool.evaluation.intervals import GroupedSums, interval, within
 from qtool.evaluation.layout import Layout
-from qtool.evaluation.results import MAX_SQNR_DB, Interval, OutputResult
+from qtool.evaluation.results import Interval, OutputResult
 from qtool.evaluation.samples import Sample
+from qtool.measure.error import MAX_SQNR_DB, comparable, powers, sqnr_db
 from qtool.signature import Array
 
 _SIGNAL, _NOISE, _COSINE, _VECTORS, _AGREED, _COMPARED, _NOT_ZERO = range(7)
 _MAX_CHANNELS = 1 << 19  # more than any vocabulary: a wider axis is a signal's length
-_BLOCK = 1 << 17  # elements: a block's error stays in the cache, and its float32 sums precise
-
-
-def sqnr_db(signal: float, noise: float) -> float:
-    """From sums of squares, within the report's cap."""
-    if noise <= 0:
-        return MAX_SQNR_DB
-    if signal <= 0 or not math.isfinite(noise):
-        return -MAX_SQNR_DB
-    return min(max(10 * (math.log10(signal) - math.log10(noise)), -MAX_SQNR_DB), MAX_SQNR_DB)
 
 
 class Fidelity:
@@ -50,7 +41,7 @@ class Fidelity:
         if self.layout.is_list:
             self._lists.add(reference, quantized)
         expected = self.layout.rows(reference, sample)
-        actual = self.layout.rows(quantized, sample) if same_shape else np.zeros_like(expected)
+        actual = self.layout.rows(comparable(reference, quantized), sample)
         if self._is_float and not same_shape:
             self.not_finite_samples += bool(np.isnan(quantized).any())
         values = np.zeros(7)
@@ -60,10 +51,11 @@ class Fidelity:
             values[_AGREED] = np.sum(answers == self.layout.answers(actual))
             values[_NOT_ZERO] = np.count_nonzero(answers)
         if self._is_float and expected.size:
-            signal, noise, overlap = _powers(expected, actual)
-            if not math.isfinite(signal.sum() + noise.sum()):
-                expected, actual = self._finite_parts(expected, actual, sample)
-                signal, noise, overlap = _powers(expected, actual)
+            signal, noise, overlap, finite_parts, is_broken = powers(expected, actual)
+            if finite_parts:
+                self._check_reference(expected, sample)
+                expected, actual = finite_parts
+            self.not_finite_samples += is_broken
             values[_SIGNAL], values[_NOISE] = signal.sum(), noise.sum()
             values[_COSINE] = _cosine(values[_SIGNAL], values[_NOISE], overlap)
             values[_VECTORS] = 1
@@ -174,38 +166,13 @@ class Fidelity:
         bounds = interval(value, sums.replicates(statistic), level, better=1)
         return value, within(bounds, -MAX_SQNR_DB, MAX_SQNR_DB)
 
-    def _finite_parts(self, expected: Array, actual: Array, sample: Sample) -> tuple[Array, Array]:
-        """In float64, with zeros for the infinities that both models give, as for masked logits."""
-        defined, sound = np.isfinite(expected), np.isfinite(actual)
-        if np.isnan(expected).any() or not defined.any():
+    def _check_reference(self, expected: Array, sample: Sample) -> None:
+        if np.isnan(expected).any() or not np.isfinite(expected).any():
             raise QtoolError(
                 f"The float model gives {'NaN' if np.isnan(expected).any() else 'only infinities'} "
                 f"in the output {self.layout.name!r} for sample {sample.name}, so there is nothing "
                 "to compare with. Check the model and the preprocessing, or remove that sample."
             )
-        self.not_finite_samples += bool(np.isnan(actual).any() or (defined & ~sound).any())
-        # Squares of larger values would overflow.
-        limit = float(np.finfo(np.float32).max)
-        before, after = (
-            np.where(kept, rows, 0).astype(np.float64).clip(-limit, limit)
-            for rows, kept in ((expected, defined), (actual, defined & sound))
-        )
-        return before, after
-
-
-def _powers(expected: Array, actual: Array) -> tuple[Array, Array, float]:
-    """Signal and error power of each channel, and the inner product of signal and error."""
-    is_exact = expected.size < _BLOCK or expected.dtype == np.float64
-    dtype: type[np.floating] = np.float64 if is_exact else np.float32
-    signal, noise, overlap = np.zeros((3, expected.shape[1]))
-    step = max(_BLOCK // expected.shape[1], 8)
-    for start in range(0, len(expected), step):
-        block = expected[start : start + step].astype(dtype, copy=False)
-        error = np.subtract(actual[start : start + step], block, dtype=dtype)
-        signal += np.einsum("ij,ij->j", block, block)
-        noise += np.einsum("ij,ij->j", error, error)
-        overlap += np.einsum("ij,ij->j", block, error)
-    return signal, noise, float(overlap.sum())
 
 
 def _cosine(signal: float, noise: float, overlap: float) -> float:

@@ -10,6 +10,7 @@ from qtool.evaluation.samples import Sample
 from qtool.graph.load import spec_of
 from qtool.graph.operators import INTERVAL_KEEPING_OPS, Channels, op_types, operator_of
 from qtool.graph.query import attribute, is_constant, is_op, operand
+from qtool.measure.tokens import real_rows, runs_along_tokens
 from qtool.signature import Array
 
 _MOST_POSITIONS_AS_CLASSES = 1024  # beyond it, a row of one channel is a waveform
@@ -52,14 +53,8 @@ class Layout:
 
     def real(self, output: Array, sample: Sample) -> Array | None:
         """Which of `all_rows` are not padding; None when all are."""
-        mask = sample.token_mask
-        if mask is None or mask.all():
-            return None
-        if self.tokens and mask.shape == output.shape[:2]:
-            return np.repeat(mask.ravel(), math.prod(output.shape[2:-1]))
-        if output.ndim == 4 and self.channel_axis == 3 and mask.shape == output.shape[:3:2]:
-            return np.repeat(mask, output.shape[1], axis=0).ravel()  # heads, then tokens
-        return None
+        has_rows = self.tokens or self.channel_axis == 3
+        return real_rows(output, sample.token_mask, self.tokens) if has_rows else None
 
     def rows(self, output: Array, sample: Sample) -> Array:
         """[positions, channels], without padding."""
@@ -79,10 +74,7 @@ class Layout:
 def layout_of(value: ir.Value, sample: Sample) -> Layout:
     name, declared = str(value.name), spec_of(value).shape
     output, mask = sample.reference[name], sample.token_mask
-    tokens = mask is not None and output.shape[:2] == mask.shape
-    if tokens and output.ndim == 2:
-        # [samples, classes] can match by accident; one number a token has an open size.
-        tokens = declared is not None and len(declared) == 2 and not isinstance(declared[1], int)
+    tokens = runs_along_tokens(value, output, mask)
     axis: int | None
     if output.ndim < 2 or (tokens and output.ndim == 2) or output.dtype.kind != "f":
         axis = None

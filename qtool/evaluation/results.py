@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict
 from qtool.quantization.formats import Treatment as Treatment
 
 SCHEMA_VERSION = 1
-MAX_SQNR_DB = 200.0
 
 Number = float  # for classes with a field named `float`, which hides the type from annotations
 Interval = tuple[float, float]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qtool.data.dataset import Batch, Dataset
+from qtool.measure.tokens import token_ids, token_mask
 from qtool.signature import Array, Feeds
 
 Outputs = dict[str, Array]
@@ -27,25 +28,6 @@ class Sample:
     @property
     def token_ids(self) -> Array | None:
         return token_ids(self.feeds)
-
-
-def token_ids(feeds: Feeds) -> Array | None:
-    """The first [samples, tokens] integer input that is not a mask, a type or a position."""
-    helpers = ("mask", "type", "position", "segment")
-    for name, feed in feeds.items():
-        if feed.ndim == 2 and feed.dtype.kind == "i" and not any(w in name for w in helpers):
-            return feed
-    return None
-
-
-def token_mask(batch: Batch) -> Array | None:
-    ids, mask = token_ids(batch.feeds), batch.token_mask
-    if ids is None:
-        return mask
-    if mask is None:
-        return np.ones(ids.shape, bool)
-    # Beside a KV cache, the mask also covers the past tokens.
-    return mask[:, max(mask.shape[1] - ids.shape[1], 0) :]
 
 
 def as_outputs(results: Mapping[str, Any]) -> Outputs:

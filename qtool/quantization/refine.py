@@ -1,19 +1,19 @@
 """`--effort high`: better plans from the samples themselves, and a measured choice among them."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from qtool import progress
-from qtool.data.dataset import Batch, Dataset
+from qtool.data.dataset import Dataset
 from qtool.graph.layers import Layer
 from qtool.graph.randomness import repeatable, seeded
 from qtool.graph.save import open_in_ort, open_unsaturated
+from qtool.measure.error import ErrorSums
 from qtool.quantization.algorithms import compensation, rounding
-from qtool.quantization.algorithms.noise import decibels
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.covariance import Covariance, covariances
 from qtool.quantization.emit import emit
@@ -22,12 +22,10 @@ from qtool.quantization.planner import make_plan, scales_for
 from qtool.quantization.selection import Overrides
 from qtool.quantization.targets import BY_ROW
 from qtool.resources import Resources
-from qtool.runtime import OrtSession
 from qtool.signature import Array
 
 _WEIGHT_NOISE_LEFT = 0.5
 _MAX_DEPTH = 1 << 14  # the covariance of a deeper filter would take over a gigabyte
-_KEPT_OUTPUT_VALUES = 1 << 26
 _ALL_DYNAMIC_COST_DB = 0.3
 
 _log = logging.getLogger("qtool")
@@ -60,14 +58,11 @@ def refine(
         for plan in plans:
             _compensate(context, plan, layer, covariance)
     candidates.insert(0, _Candidate("default rounding", make_plan(context, overrides)))
-    judge = _Judge(context, dataset, resources)
-
-    def merit(candidate: _Candidate) -> float:
-        db = judge.sqnr_db(candidate.plan)
+    sqnrs = _output_sqnrs(context, [x.plan for x in candidates], dataset, resources)
+    for candidate, db in zip(candidates, sqnrs, strict=True):
         _log.info("With %s: %.1f dB on the samples.", candidate.label, db)
-        return db - candidate.cost_db
-
-    return max(candidates, key=merit).plan
+    merits = [db - candidate.cost_db for candidate, db in zip(candidates, sqnrs, strict=True)]
+    return candidates[merits.index(max(merits))].plan
 
 
 def _all_dynamic(context: PlanningContext, plan: Plan, overrides: Overrides) -> Overrides | None:
@@ -114,56 +109,21 @@ def _compensate(context: PlanningContext, plan: Plan, layer: Layer, covariance: 
         layer_plan.bias = rounding.corrected_bias(filters, bias, weights, mean)
 
 
-class _Judge:
-    """Measures plans against the float model's outputs, or an even part of very large ones."""
-
-    def __init__(
-        self,
-        context: PlanningContext,
-        dataset: Dataset,
-        resources: Resources,
-    ) -> None:
-        self._context, self._dataset = context, dataset
-        self._resources = resources
-        model = repeatable(context.model)
-        self._seeded = partial(seeded, model=model)
-        session = open_in_ort(model, resources=self._resources)
-        with progress.task("Running the float model", len(dataset)) as advance:
-            self._expected = []
-            for batch in dataset.batches(1):
-                self._expected.append(self._outputs(session, batch))
-                advance(batch.count)
-
-    def sqnr_db(self, plan: Plan) -> float:
-        """Of the worst output."""
-        model = repeatable(emit(self._context, replace(plan, inputs={}, outputs={})))
-        # Weights that are not pair-safe would saturate here, though not where they will run.
-        load = open_in_ort if self._context.target.integer_weights.pair_safe else open_unsaturated
-        session = load(model, resources=self._resources)
-        signal: dict[str, float] = {}
-        noise: dict[str, float] = {}
-        with progress.task("Measuring a plan", len(self._dataset)) as advance:
-            for batch, expected in zip(self._dataset.batches(1), self._expected, strict=True):
-                outputs = self._outputs(session, batch)
-                for name in expected:
-                    actual = outputs.get(name, np.zeros(0))
-                    power = float(np.square(expected[name], dtype=np.float64).sum())
-                    error = power
-                    if actual.shape == expected[name].shape:
-                        error = float(np.square(actual - expected[name], dtype=np.float64).sum())
-                    signal[name] = signal.get(name, 0) + power
-                    noise[name] = noise.get(name, 0) + error
-                advance(batch.count)
-        return min((decibels(signal[name]) - decibels(noise[name]) for name in signal), default=0)
-
-    def _outputs(self, session: OrtSession, batch: Batch) -> dict[str, Array]:
-        outputs = session.run(self._seeded(batch.feeds))
-        limit, kept = max(_KEPT_OUTPUT_VALUES // len(self._dataset) // len(outputs), 1), {}
-        for name, output in outputs.items():
-            if isinstance(output, np.ndarray) and output.dtype.kind in "fiub" and output.size:
-                values = batch.real_tokens(batch.real_samples(output), -1).ravel()
-                # An odd stride does not keep meeting the same channels.
-                kept[name] = np.nan_to_num(
-                    values[:: values.size // limit | 1].astype(np.float32), posinf=0, neginf=0
-                )
-        return kept
+def _output_sqnrs(
+    context: PlanningContext, plans: Sequence[Plan], dataset: Dataset, resources: Resources
+) -> list[float]:
+    """The models run side by side, so that no output has to be kept."""
+    model, sums = repeatable(context.model), ErrorSums()
+    # Weights that are not pair-safe would saturate here, though not where they will run.
+    load = open_in_ort if context.target.integer_weights.pair_safe else open_unsaturated
+    written = (emit(context, replace(plan, inputs={}, outputs={})) for plan in plans)
+    sessions = {str(n): load(repeatable(x), resources=resources) for n, x in enumerate(written)}
+    reference = open_in_ort(model, resources=resources)
+    with progress.task("Measuring the plans", len(dataset)) as advance:
+        for batch in dataset.batches(1):
+            feeds = seeded(batch.feeds, model)
+            expected = reference.run(feeds)
+            for name, session in sessions.items():
+                sums.add_outputs(name, model.graph.outputs, batch, expected, session.run(feeds))
+            advance(batch.count)
+    return [sums.output_sqnr(name) for name in sessions]

@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from qtool.evaluation.results import MAX_SQNR_DB, GateResult
+from qtool.evaluation.results import GateResult
+from qtool.measure.error import MAX_SQNR_DB
 from qtool.report import wording
 from qtool.report.schema import Report, TensorRange
 from qtool.report.tables import treatment_name

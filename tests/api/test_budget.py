@@ -1,4 +1,5 @@
 import logging
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -151,3 +152,11 @@ def test_a_choice_must_hold_with_room_to_spare(fragile, out):
     one_move = qtool.quantize(fragile, out, data=samples(32), exclude="fc2").outputs["y"].sqnr_db
     options = {"data": samples(32), "eval_data": samples(32), "min_sqnr": one_move - 0.1}
     assert len(moved(qtool.quantize(fragile, out, **options))) > 1
+
+
+def test_a_large_model_is_searched_though_its_plan_has_dropped_the_weights(
+    fragile, out, monkeypatch
+):
+    monkeypatch.setattr(import_module("qtool.api.quantize"), "LARGE_MODEL_BYTES", 0)
+    report = qtool.quantize(fragile, out, data=samples(96), min_sqnr=25)
+    assert moved(report) == {"fc2": "float"}

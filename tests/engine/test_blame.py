@@ -78,6 +78,6 @@ def test_a_bug_in_matching_layers_is_not_taken_for_an_unknown_form(monkeypatch):
         parse("(float[n,8] x) => (float[n,64] y) { y = MatMul (x, w) }", w=floats(8, 64)), "f.onnx"
     )
     assert CliRunner().invoke(main, ["quantize", "f.onnx", "-o", "q.onnx"]).exit_code == 0
-    monkeypatch.setattr("qtool.evaluation.layers.matching.read_form", None)
+    monkeypatch.setattr("qtool.evaluation.layers.reading._quantized_weights", None)
     command = ["eval", "f.onnx", "q.onnx", "--data", "x.npy", "--layers"]
     assert CliRunner().invoke(main, command).exit_code == 3

@@ -14,7 +14,7 @@ import qtool
 from qtool.api.inspect import inspect
 from qtool.calibration.file import read_calibration, write_calibration
 from qtool.data import limits
-from qtool.evaluation.layers.matching import match_layers
+from qtool.evaluation.layers.matching import recover_plan
 from qtool.graph.load import load_model
 from qtool.graph.normalise import normalise
 
@@ -81,7 +81,7 @@ def test_a_scalar_with_a_scale_for_each_channel_is_an_unknown_form(tmp_path):
     reference = load_model(saved(model_of("{ y = Gemm (x, w, b) }"), tmp_path))
     model = model_of("""<int32 code = {1}> { q = QuantizeLinear (w, b)  v = DequantizeLinear (q, b)
         c = DequantizeLinear <axis = 0> (code, b)  y = Gemm (x, v, c) }""")
-    matches = match_layers(normalise(reference), load_model(saved(model, tmp_path)))
+    matches = recover_plan(normalise(reference), load_model(saved(model, tmp_path)))
     assert [reason for reason in matches.missed if "form that qtool does not know" in reason]
 
 

@@ -1,29 +1,34 @@
-"""Which nodes of a quantized file stand for the float model's layers and embedding tables."""
+"""Recovering a plan from a quantized file: which of its nodes stand for the float model's."""
 
-from base64 import b64decode
 from dataclasses import dataclass, field
-from typing import Self
 
-import numpy as np
 import onnx_ir as ir
-from pydantic import BaseModel, NonNegativeInt, model_validator
 
+from qtool.engine.survey import decoded_graph
 from qtool.errors import QtoolError
-from qtool.evaluation.layers.constants import UnknownForm, evaluate, is_stored
-from qtool.evaluation.layers.forms import LAYER_OPS, read_form, weights_of
-from qtool.evaluation.layers.simulation import Simulated, SimulatedLayer, SimulatedTable
-from qtool.evaluation.metadata import read_metadata
+from qtool.evaluation.layers.reading import PlanReader, UnknownForm
+from qtool.evaluation.metadata import Interface, read_metadata
 from qtool.evaluation.results import Section, Treatment
-from qtool.graph.layers import Layer, find_layers, find_other_weights
+from qtool.graph.layers import Layer, Weight, find_layers, find_other_weights
 from qtool.graph.load import ModelFile
+from qtool.graph.operators import operator_of
 from qtool.graph.passes.flatten import flatten
-from qtool.graph.query import is_op, weight_of
-from qtool.quantization.emit.metadata import LayerMaps, read_channel_maps
-from qtool.quantization.plan import ChannelMap
+from qtool.graph.query import input_at
+from qtool.quantization.emit.metadata import read_channel_maps
+from qtool.quantization.plan import Plan
 
 # What ONNX Runtime's quantizer appends to a node's name, and to a weight's.
 _NODE_SUFFIXES = ("", "_quant", "_MatMul_quant")
 _WEIGHT_SUFFIX = "_quantized"
+_DECODING = (
+    "Cast",
+    "DequantizeLinear",
+    "Identity",
+    "Mul",
+    "QuantizeLinear",
+    "Reshape",
+    "Transpose",
+)
 
 
 class _Planned(Section):
@@ -31,155 +36,95 @@ class _Planned(Section):
     treatment: Treatment
 
 
-class _ListedMap(BaseModel, strict=True, extra="forbid"):
-    scale: list[float]
-    shift: list[float]
-
-
-class _PackedMap(BaseModel, strict=True, extra="forbid"):
-    log_scale: str
-    half_shift: str = ""
-
-    @model_validator(mode="after")
-    def _has_two_bytes_a_channel(self) -> Self:
-        sizes = {len(b64decode(getattr(self, name))) for name in self.model_fields_set}
-        if len(sizes) > 1 or sizes.pop() % 2:
-            raise ValueError("its sizes differ")
-        return self
-
-
-class _StoredMaps(BaseModel, strict=True):
-    maps: list[_ListedMap | _PackedMap]
-    layers: dict[str, tuple[NonNegativeInt | None, NonNegativeInt | None]]
-
-    @model_validator(mode="after")
-    def _has_each_map(self) -> Self:
-        if any(n is not None and n >= len(self.maps) for ns in self.layers.values() for n in ns):
-            raise ValueError("a map is missing")
-        return self
-
-
 @dataclass
-class Matches:
+class Recovered:
     model: ir.Model
-    """A private copy of the quantized model, which the matches point into."""
-    found: list[Simulated] = field(default_factory=list)
+    """A private copy of the quantized model."""
+    plan: Plan = field(default_factory=Plan)
+    """Only what a simulation needs. Layers that stayed float are left out."""
+    results: dict[str, str] = field(default_factory=dict)
+    """By a layer's name, the tensor of `model` that holds its result, or "" if none does."""
     missed: dict[str, list[str]] = field(default_factory=dict)
-    """Layers that cannot be analysed, by the reason."""
+    """Nodes that cannot be analysed, by the reason."""
 
 
-def match_layers(model: ir.Model, quantized: ModelFile) -> Matches:
-    """`model` is the normalised float model. Layers that stayed float are left out."""
-    counterparts = _Counterparts(quantized)
-    matches = Matches(counterparts.model)
-    layers = {layer.node: layer for layer in find_layers(model)}
-    tables = {table.node for table in find_other_weights(model) if table.operator.looks_up}
-    for node in model.graph.all_nodes():
-        if (node not in layers and node not in tables) or counterparts.kept_float(node):
+def recover_plan(model: ir.Model, quantized: ModelFile) -> Recovered:
+    """`model` is the normalised float model."""
+    found, layers = Recovered(quantized.model.clone()), find_layers(model)
+    flatten(found.model)
+    listed = read_metadata(quantized, "qtool.plan", list[_Planned]) or []
+    treatments = {layer.name: layer.treatment for layer in listed}
+    interface = read_metadata(quantized, "qtool.interface", Interface) or Interface()
+    counterparts = _Counterparts(found.model)
+    reader = PlanReader(decoded_graph(found.model), interface, found.plan, found.results)
+    for weight in (*find_other_weights(model), *layers):
+        name, other, reason = weight.name, counterparts.of(weight), None
+        if treatments.get(name) == "float" or (other and not _is_quantized(other, weight)):
             continue
-        other, reason = counterparts.of(node), None
         if other is None:
             reason = "no node of the quantized model has the same name or weight"
-        elif not _holds_codes(weights_of(other)):
-            continue
-        elif node.graph is not model.graph or other.graph is not matches.model.graph:
+        elif weight.node.graph is not model.graph or other.graph is not found.model.graph:
             reason = "inside an If, Loop or Scan"
         else:
             try:
-                layer = layers.get(node)
-                matches.found.append(
-                    counterparts.layer(layer, other) if layer else counterparts.table(node, other)
-                )
-            except (UnknownForm, ValueError, ZeroDivisionError):  # shapes or ranks that do not fit
+                reader.read(weight, other, treatments.get(name))
+            except (UnknownForm, ValueError):  # shapes that do not fit
                 reason = "quantized in a form that qtool does not know, or with other shapes"
-        if reason:
-            matches.missed.setdefault(reason, []).append(str(node.name))
-    return matches
+        if reason and name not in found.missed.setdefault(reason, []):
+            found.missed[reason].append(name)
+    try:
+        _add_channel_maps(found.plan, layers, quantized.model)
+    except ValueError as error:
+        raise QtoolError(
+            f"The channel maps in the metadata of {quantized.path} are damaged. "
+            "Quantize the model again."
+        ) from error
+    return found
+
+
+def _add_channel_maps(plan: Plan, layers: list[Layer], quantized: ir.Model) -> None:
+    maps = read_channel_maps(quantized)
+    for layer in layers:
+        if layer.slot in plan.weights and layer.name in maps:
+            plan[layer].input_map, plan[layer].output_map = maps[layer.name]
+            sides = zip(maps[layer.name], (layer.inputs, layer.outputs), strict=True)
+            if any(side and len(side.scale) != channels for side, channels in sides):
+                raise ValueError("a map has the wrong number of channels")
 
 
 class _Counterparts:
-    def __init__(self, quantized: ModelFile) -> None:
-        self._file, self.model = quantized, quantized.model.clone()
-        flatten(self.model)
-        nodes = [n for n in self.model.graph.all_nodes() if n.op_type in (*LAYER_OPS, "Gather")]
-        self._nodes = {str(node.name): node for node in nodes}
-        self._values = {v.name: v for node in self.model.graph for v in node.outputs}
+    """Finds a node of the quantized model by its name, or as the only reader of a weight."""
+
+    def __init__(self, model: ir.Model) -> None:
+        nodes = [node for node in model.graph.all_nodes() if node.op_type not in _DECODING]
+        self._by_name = {str(node.name): node for node in nodes}
         self._by_weight: dict[str, list[ir.Node]] = {}
         for node in nodes:
-            if (stored := _origin(weights_of(node))) is not None:
-                name = str(stored.name).removesuffix(_WEIGHT_SUFFIX)
+            for value in filter(None, node.inputs):
+                name = str(_ancestors(value)[-1].name).removesuffix(_WEIGHT_SUFFIX)
                 self._by_weight.setdefault(name, []).append(node)
-        plan = read_metadata(quantized, "qtool.plan", list[_Planned]) or []
-        self._planned = {layer.name: layer.treatment for layer in plan}
-        try:
-            read_metadata(quantized, "qtool.channel_maps", _StoredMaps)
-        except QtoolError as error:
-            raise self._damaged() from error
-        with np.errstate(all="ignore"):
-            self._maps: LayerMaps = read_channel_maps(quantized.model)
 
-    def kept_float(self, node: ir.Node) -> bool:
-        return self._planned.get(str(node.name)) == "float"
-
-    def of(self, node: ir.Node) -> ir.Node | None:
-        named = (self._nodes.get(f"{node.name}{suffix}") for suffix in _NODE_SUFFIXES)
-        weight = weights_of(node)
-        readers = self._by_weight.get(str(weight and weight.name), [])
+    def of(self, weight: Weight) -> ir.Node | None:
+        named = (self._by_name.get(f"{weight.name}{suffix}") for suffix in _NODE_SUFFIXES)
+        readers = self._by_weight.get(str(weight.value.name), [])
         candidates = filter(None, [*named, *(readers if len(readers) == 1 else ())])
-        return next((n for n in candidates if is_op(n, "Gather") == is_op(node, "Gather")), None)
-
-    def layer(self, layer: Layer, node: ir.Node) -> SimulatedLayer:
-        planned = self._planned.get(layer.name)
-        # In qtool's files only a static Conv rounds its own result.
-        takes_result = planned is None or (planned == "static" and layer.operator.requantizes)
-        form = read_form(node, layer, takes_result=takes_result)
-        if planned == "weight_only":
-            form.input = None  # what it reads was rounded for another layer
-        form.weights(layer)
-        before, after = self._maps.get(layer.name, (None, None))
-        if not _is_sound(before, layer.inputs) or not _is_sound(after, layer.outputs):
-            raise self._damaged()
-        return SimulatedLayer(layer, form, before, after)
-
-    def table(self, gather: ir.Node, node: ir.Node) -> SimulatedTable:
-        rows, table = self._values.get(gather.outputs[0].name), weight_of(gather, 0)
-        assert table is not None
-        count, width = table.shape.numpy()
-        stored = _origin(weights_of(node))
-        if rows is None or stored is None or stored.shape != table.shape:
-            raise UnknownForm
-        if evaluate(rows, np.array([count - 1])).shape != (1, width):
-            raise UnknownForm
-        return SimulatedTable(gather, rows)
-
-    def _damaged(self) -> QtoolError:
-        return QtoolError(
-            f"The channel maps in the metadata of {self._file.path} are damaged. "
-            "Quantize the model again."
-        )
+        looks_up = weight.operator.looks_up
+        return next((node for node in candidates if operator_of(node).looks_up == looks_up), None)
 
 
-def _origin(value: ir.Value | None) -> ir.Value | None:
-    """The initializer behind a stored value."""
-    if not is_stored(value):
-        return None
-    while value is not None and (node := value.producer()) is not None:
-        value = node.inputs[0]
-    return value
+def _ancestors(value: ir.Value) -> list[ir.Value]:
+    """The value, and those that it is decoded or rearranged from, back to the first."""
+    chain = [value]
+    while (node := chain[-1].producer()) and node.op_type in _DECODING and node.inputs[0]:
+        chain.append(node.inputs[0])
+    return chain
 
 
-def _holds_codes(value: ir.Value | None) -> bool:
-    while value is not None and (node := value.producer()) is not None and node.inputs:
-        if node.op_type == "DequantizeLinear":
-            return True
-        value = node.inputs[0]
-    tensor = None if value is None else value.const_value
-    return tensor is not None and not tensor.dtype.is_floating_point()
-
-
-def _is_sound(found: ChannelMap | None, channels: int) -> bool:
-    if found is None:
+def _is_quantized(node: ir.Node, weight: Weight) -> bool:
+    value = input_at(node, weight.index)
+    if operator_of(node).is_integer or value is None:
         return True
-    if not found.scale.shape == found.shift.shape == (channels,):
-        return False
-    return bool(np.isfinite([found.scale, found.shift]).all() and (found.scale > 0).all())
+    *decoded, first = _ancestors(value)
+    if any((maker := x.producer()) and maker.op_type == "DequantizeLinear" for x in decoded):
+        return True
+    return first.const_value is not None and not first.const_value.dtype.is_floating_point()

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 import onnx_ir as ir
+from pydantic import BaseModel, NonNegativeInt
 
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.plan import MAP_STEPS_PER_OCTAVE, ChannelMap, Plan
@@ -15,6 +16,29 @@ _MAPS_KEY = "qtool.channel_maps"
 _WEIGHTS_PER_HASH, _FEWEST_HASHES = 1024, 16
 
 LayerMaps = dict[str, tuple[ChannelMap | None, ChannelMap | None]]
+
+
+class _ListedMap(BaseModel, strict=True, extra="forbid"):
+    scale: list[float]
+    shift: list[float]
+
+    def decoded(self) -> ChannelMap:
+        return ChannelMap(np.array(self.scale, np.float32), np.array(self.shift, np.float32))
+
+
+class _PackedMap(BaseModel, strict=True, extra="forbid"):
+    log_scale: str
+    half_shift: str | None = None
+
+    def decoded(self) -> ChannelMap:
+        steps, packed = np.frombuffer(base64.b64decode(self.log_scale), "<i2"), self.half_shift
+        shift = None if packed is None else np.frombuffer(base64.b64decode(packed), "<f2")
+        return ChannelMap.near(np.exp2(steps / MAP_STEPS_PER_OCTAVE), shift)
+
+
+class _StoredMaps(BaseModel, strict=True):
+    maps: list[_ListedMap | _PackedMap]
+    layers: dict[str, tuple[NonNegativeInt | None, NonNegativeInt | None]]
 
 
 def write_metadata(model: ir.Model, context: PlanningContext, plan: Plan) -> None:
@@ -42,13 +66,22 @@ def write_metadata(model: ir.Model, context: PlanningContext, plan: Plan) -> Non
             model.metadata_props[key] = json.dumps(content, separators=(",", ":"))
 
 
+@np.errstate(all="ignore")
 def read_channel_maps(model: ir.Model) -> LayerMaps:
-    """Each rescaled layer's input and output map, which relate its tensors to the float model's."""
-    document = json.loads(model.metadata_props.get(_MAPS_KEY, '{"maps":[],"layers":{}}'))
-    maps = [_decode(entry) for entry in document["maps"]]
+    """Each rescaled layer's input and output map, which relate its tensors to the float model's.
+
+    Raises ValueError if they are damaged.
+    """
+    text = model.metadata_props.get(_MAPS_KEY, '{"maps":[],"layers":{}}')
+    stored = _StoredMaps.model_validate_json(text)
+    maps = [entry.decoded() for entry in stored.maps]
+    if not all(np.isfinite([np.log(x.scale), x.shift]).all() for x in maps):
+        raise ValueError("a scale is not positive, or a number is not finite")
+    if any(n is not None and n >= len(maps) for pair in stored.layers.values() for n in pair):
+        raise ValueError("a map is missing")
     return {
         name: (None if first is None else maps[first], None if second is None else maps[second])
-        for name, (first, second) in document["layers"].items()
+        for name, (first, second) in stored.layers.items()
     }
 
 
@@ -81,17 +114,3 @@ def _encode(channel_map: ChannelMap) -> dict[str, object]:
     if channel_map.shift.any():
         entry["half_shift"] = base64.b64encode(channel_map.shift.astype("<f2").tobytes()).decode()
     return entry
-
-
-def _decode(entry: dict[str, str]) -> ChannelMap:
-    if "scale" in entry:
-        return ChannelMap(
-            np.array(entry["scale"], np.float32), np.array(entry["shift"], np.float32)
-        )
-    steps = np.frombuffer(base64.b64decode(entry["log_scale"]), "<i2")
-    shift = (
-        np.frombuffer(base64.b64decode(entry["half_shift"]), "<f2")
-        if "half_shift" in entry
-        else None
-    )
-    return ChannelMap.near(np.exp2(steps / MAP_STEPS_PER_OCTAVE), shift)

@@ -12,11 +12,11 @@ import qtool
 from qtool.cli.eval import command
 from qtool.data.sources import open_dataset
 from qtool.errors import QtoolError
-from qtool.evaluation.fidelity import sqnr_db
 from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.options import EvalOptions
 from qtool.graph.load import load_model
 from qtool.graph.normalise import normalise
+from qtool.measure.error import sqnr_db
 from qtool.runtime import OrtSession
 from tests.evaluation.kit import save_model
 from tests.fragile import LAYERS, WIDTH, perceptron, samples
@@ -141,6 +141,25 @@ def test_rescaled_tensors_are_compared_in_the_float_models_terms(
     assert in_report == pytest.approx({x.name: x.local_sqnr_db for x in found.values()}, abs=0.01)
 
 
+@pytest.mark.parametrize("file_format", ["qdq", "qoperator"])
+@pytest.mark.parametrize(
+    ("build", "data", "names"),
+    [
+        (convolutions, IMAGES, ["first", "depthwise", "project", "up"]),
+        (encoder, text(), ["embed", "expand", "shrink"]),
+    ],
+)
+def test_files_of_the_first_release(tmp_path, build, data, names, file_format):
+    model = build(tmp_path / "float.onnx")
+    stored = Path(__file__).with_name("fixtures") / f"{build.__name__}-{file_format}.onnx"
+    found = costs(model, stored, data)
+    assert found.keys() == set(names)
+    assert min(cost.local_sqnr_db for cost in found.values()) > 28
+    first, last = found[names[0]], found[names[-1]]
+    assert first.accumulated_sqnr_db == pytest.approx(first.local_sqnr_db, abs=0.1)
+    assert last.accumulated_sqnr_db == pytest.approx(measured_sqnr(model, stored, data), abs=0.1)
+
+
 def test_padding_counts_nowhere(tmp_path):
     model, quantized = encoder(tmp_path / "float.onnx"), tmp_path / "int8.onnx"
     qtool.quantize(model, quantized, data=text(real=3), activations="static")
@@ -214,7 +233,7 @@ def test_a_layer_in_a_branch_is_named_as_left_out(tmp_path):
     assert any("taken_node (inside an If" in warning for warning in report.warnings)
 
 
-@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic", "16-bit"])
 def test_files_of_onnx_runtimes_quantizer(tmp_path, form):
     peer = pytest.importorskip("onnxruntime.quantization")
     model, quantized = perceptron(tmp_path / "float.onnx", "weights"), tmp_path / "peer.onnx"
@@ -222,6 +241,9 @@ def test_files_of_onnx_runtimes_quantizer(tmp_path, form):
     reader = type("Reader", (), {"get_next": lambda self: next(calls)})()
     if form == "dynamic":
         peer.quantize_dynamic(model, quantized, per_channel=True, reduce_range=True)
+    elif form == "16-bit":
+        types = {"activation_type": peer.QuantType.QUInt16, "weight_type": peer.QuantType.QInt16}
+        peer.quantize_static(model, quantized, reader, per_channel=True, **types)
     else:
         options = {
             "per_channel": True,

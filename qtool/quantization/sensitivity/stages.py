@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -20,7 +19,6 @@ from qtool.signature import Array, Feeds
 class _Stage:
     nodes: list[ir.Node]
     inputs: dict[str, ir.Value]
-    constants: list[ir.Value]
     outputs: list[ir.Value]
     session: OrtSession | None = None
 
@@ -46,12 +44,10 @@ class Stages:
         needed = set(wanted)
         for nodes in reversed(groups):
             made = [value for node in nodes for value in node.outputs]
-            read = dict.fromkeys(v for node in nodes for v in _reads(node, model.graph))
             if outputs := [value for value in made if value in needed]:
-                outside = [value for value in read if value not in set(made)]
+                outside = _read_from_outside(nodes, model.graph)
                 inputs = {str(v.name): v for v in outside if not v.is_initializer()}
-                constants = [value for value in outside if value.is_initializer()]
-                self._stages.insert(0, _Stage(nodes, inputs, constants, outputs))
+                self._stages.insert(0, _Stage(nodes, inputs, outputs))
                 needed.update(outside)
         self._last_reader = {name: stage for stage in self._stages for name in stage.inputs}
 
@@ -59,15 +55,16 @@ class Stages:
         """The wanted tensors, and all that pass between stages."""
         tensors = dict(feeds)
         for stage in self._stages:
-            stage.session = stage.session or self._open(stage, tensors)
-            tensors |= stage.session.run({name: tensors[name] for name in stage.inputs})
+            fed = {name: tensors[name] for name in stage.inputs}
+            stage.session = stage.session or self.open_part(stage.nodes, fed, stage.outputs)
+            tensors |= stage.session.run(fed)
         return tensors
 
     def rerun(
-        self, tensors: Mapping[str, Array], cut: ir.Value, new: Array, wanted: Sequence[str]
+        self, tensors: Mapping[str, Array], new: Mapping[str, Array], wanted: Sequence[str]
     ) -> dict[str, Array]:
-        """Runs only the stages that a new value at one cut reaches."""
-        changed = {str(cut.name): new}
+        """Runs only the stages that new values at one cut reach."""
+        changed = dict(new)
         for stage in self._stages:
             if stage.session is None or changed.keys().isdisjoint(stage.inputs):
                 continue
@@ -77,12 +74,16 @@ class Stages:
                     changed.pop(name, None)
         return {name: changed.get(name, tensors[name]) for name in wanted}
 
-    def _open(self, stage: _Stage, tensors: Mapping[str, Array]) -> OrtSession:
+    def open_part(
+        self, nodes: Sequence[ir.Node], fed: Mapping[str, Array], outputs: Sequence[ir.Value]
+    ) -> OrtSession:
+        """A session for some of the nodes. `fed` is an example of its inputs, weights too."""
+        outside = _read_from_outside(nodes, self._model.graph)
         graph = ir.GraphView(
-            list(stage.inputs.values()),
-            stage.outputs,
-            nodes=stage.nodes,
-            initializers=stage.constants,
+            [value for value in outside if value.name in fed],
+            outputs,
+            nodes=nodes,
+            initializers=[value for value in outside if value.name not in fed],
             opset_imports=dict(self._model.opset_imports),
             name="stage",
         ).clone()
@@ -91,9 +92,10 @@ class Stages:
         for value in graph.outputs:
             value.type, value.shape = None, None
         for value in graph.inputs:
+            value.const_value = None
             value.shape = value.shape and ir.Shape([None] * len(value.shape))
             if value.type is None:  # ONNX cannot infer what a custom operator makes
-                value.dtype = ir.DataType.from_numpy(tensors[str(value.name)].dtype)
+                value.dtype = ir.DataType.from_numpy(fed[str(value.name)].dtype)
         try:
             return self._load(model)
         except QtoolError:
@@ -103,25 +105,23 @@ class Stages:
             return self._load(model)
 
     def _load(self, model: ir.Model) -> OrtSession:
+        options = ort.SessionOptions()
+        # There are many sessions, which must not each keep their peak memory.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        # The highest level would reorder weights and tensors at every border.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         return open_in_ort(
             model,
             what="a part of the float model",
             resources=self._resources,
-            options=lean_options(),
+            options=options,
             config={"session.disable_prepacking": "1"},
         )
 
 
-def lean_options() -> Any:
-    """For one of many sessions, which must not each keep their peak memory."""
-    options = ort.SessionOptions()
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    # The highest level would reorder weights and tensors at every border.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    return options
-
-
-def _reads(node: ir.Node, graph: ir.Graph) -> list[ir.Value]:
-    """With what its bodies take from the graph around them."""
-    inner = (each for body in bodies_of(node) for each in body.all_nodes())
-    return [v for each in (node, *inner) for v in each.inputs if v is not None and v.graph is graph]
+def _read_from_outside(nodes: Sequence[ir.Node], graph: ir.Graph) -> list[ir.Value]:
+    """With what the nodes' bodies take from the graph around them."""
+    inner = [each for node in nodes for body in bodies_of(node) for each in body.all_nodes()]
+    made = {value for node in nodes for value in node.outputs}
+    read = dict.fromkeys(v for node in (*nodes, *inner) for v in node.inputs if v is not None)
+    return [value for value in read if value.graph is graph and value not in made]
