@@ -14,7 +14,14 @@ from qtool.evaluation.metadata import Interface
 from qtool.graph.layers import Layer, Weight
 from qtool.graph.query import attribute
 from qtool.quantization.formats import LayerFormats, Treatment
-from qtool.quantization.plan import Plan, QuantizedWeights, Quantizer, TensorPlan, WeightPlan
+from qtool.quantization.plan import (
+    ChannelMap,
+    Plan,
+    QuantizedWeights,
+    Quantizer,
+    TensorPlan,
+    WeightPlan,
+)
 from qtool.quantization.targets import BY_CALL, BY_ROW, CALIBRATED, INT8_WEIGHTS
 from qtool.signature import Array
 
@@ -44,7 +51,7 @@ class PlanReader:
         formats, node = LayerFormats(INT8_WEIGHTS), self._nodes.get(str(counterpart.name))
         planned = WeightPlan(weight.node.op_type, formats, "", weight.tensor.size)
         if node is None:
-            planned.weights = self._table(weight)
+            self._table(weight, planned)
         elif isinstance(weight, Layer):
             result = self._layer(weight, node, planned, treatment)
             is_renamed = result.startswith("~")  # by the engine, which replaced the node
@@ -53,16 +60,17 @@ class PlanReader:
             planned.weights = self._float_weights(weight, node)
         self.plan.weights[weight.slot] = planned
 
-    def _table(self, table: Weight) -> QuantizedWeights:
-        rows, by_column = str(table.node.outputs[0].name), np.ones(1, np.float32)
+    def _table(self, table: Weight, planned: WeightPlan) -> None:
+        rows = str(table.node.outputs[0].name)
         if scaling := self.graph.producer(rows, "Mul"):
             rows, factors = self.graph.split_constant(scaling)
-            by_column = self._constant(factors)
+            by_column = np.broadcast_to(self._constant(factors).ravel(), table.inputs)
+            planned.input_map = ChannelMap(1 / by_column, np.zeros_like(by_column))
         if (lookup := self.graph.producer(rows, "qtool:Embedding")) is None:
             raise UnknownForm
         codes, quant = self.graph.array(lookup.inputs[1]), lookup.attrs["quant"]
         scale, zero = (np.reshape(x, (-1, 1)) for x in (quant.scale, quant.zero_point))
-        return _quantized_weights(table, codes, scale * by_column, zero)
+        planned.weights = _quantized_weights(table, codes, scale, zero)
 
     def _float_weights(self, weight: Weight, node: Node) -> QuantizedWeights:
         """Of a node that multiplies in float."""
