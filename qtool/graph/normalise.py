@@ -9,6 +9,7 @@ from qtool.graph.edit import Editor
 from qtool.graph.load import ModelFile, spec_of
 from qtool.graph.passes.affine import fold_affine
 from qtool.graph.passes.branch_weights import share_branch_weights
+from qtool.graph.passes.channel_order import keep_channels_first
 from qtool.graph.passes.compact import share_equal_constants
 from qtool.graph.passes.einsum import einsums_to_matmuls
 from qtool.graph.passes.flatten import flatten_graph
@@ -48,6 +49,7 @@ PASSES: tuple[Callable[[Editor], bool | None], ...] = (
     fold_affine,
     fuse_hard_swish,
     keep_reduced_axes,
+    keep_channels_first,
 )
 
 

@@ -6,12 +6,10 @@ import pytest
 
 import qtool
 from qtool.api.run import run_on_data
-from qtool.data.options import DataOptions
-from qtool.evaluation.options import EvalOptions
 from tests.engine.models import compare, oracle, parse
 from tests.graph.test_spellings import classifier
 from tests.quantization.kinds import between_convs, tokens
-from tests.quantization.kit import matrix, normal, quantized
+from tests.quantization.kit import kernel, matrix, normal, quantized
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
@@ -22,6 +20,32 @@ def test_resize_by_computed_sizes(tmp_path, mode):
     result = quantized(tmp_path, model, data)
     assert result.sqnr_db() > 30
     assert all(layer.local_sqnr_db for layer in result.layers.values())
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        'Resize<mode="cubic">(b, "", uneven)',
+        'Resize<mode="linear", antialias=1, coordinate_transformation_mode="tf_crop_and_resize">'
+        "(b, region, uneven)",
+        'Resize<mode="linear", axes=[2,3]>(b, "", two)',
+        'Resize<mode="nearest", axes=[2,3]>(b, "", two)',
+        'Pad<mode="reflect">(b, pads, "", axes)',
+    ],
+)
+def test_what_follows_an_integer_conv_is_right_in_onnx_runtime(tmp_path, node):
+    constants = {
+        "U": kernel(8, 8, 1, 1),
+        "uneven": [1.0, 1.0, 0.5, 1.5],
+        "two": [1.5, 1.5],
+        "region": [0.0, 0.0, 0.1, 0.1, 1.0, 1.0, 1.2, 1.2],
+        "pads": [1, 2, 0, 1],
+        "axes": [2, 3],
+    }
+    model, data = between_convs(
+        f"r = Relu(a) b = Conv(r, U) z = {node}", "N,8,H,W", 19, **constants
+    )
+    assert quantized(tmp_path, model, data).sqnr_db() > 30
 
 
 def test_attention_on_three_axes_can_be_analysed_by_layer(tmp_path):
@@ -47,7 +71,7 @@ def test_an_output_that_is_empty_for_the_first_sample(tmp_path):
 def test_run_saves_a_map_as_a_column_for_each_class(tmp_path):
     model, data = classifier(17, ["b", "c", "a"], "SOFTMAX"), {"x": normal(11, 64)}
     onnx.save(model, tmp_path / "model.onnx")
-    run_on_data(tmp_path / "model.onnx", data, tmp_path / "y.npz", DataOptions(), EvalOptions())
+    run_on_data(tmp_path / "model.onnx", data, tmp_path / "y.npz")
     expected = [[row[label] for label in "abc"] for row in oracle(model, data)["y"]]
     np.testing.assert_allclose(np.load(tmp_path / "y.npz")["y"], expected, atol=1e-6)
 
