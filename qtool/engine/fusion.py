@@ -137,6 +137,7 @@ def _extend_product(maker: Step, step: Step, role: str) -> bool:
     elif step.kernel == "quantize" and _fits(spec := step.spec["spec"], step, width):
         stages = (epilogue.bias, epilogue.gelu, spec.shift, spec.multiplier)
         bare = all(stage is None for stage in stages) and not has_residual
+        bare &= "row_steps" not in maker.inputs
         if bare and np.ndim(spec.output.scale) == np.ndim(spec.output.zero_point) == 0:
             epilogue = ToCodes(spec.output)
         else:

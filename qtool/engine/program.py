@@ -12,7 +12,7 @@ from qtool.engine.graph import Graph, Node
 from qtool.engine.importer import all_nodes, bodies_of, import_graph, spec_of
 from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
-from qtool.engine.rewrites import codes, fold, products, transformer
+from qtool.engine.rewrites import codes, fold, products, rows, transformer
 from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op, standardise
 from qtool.engine.stage import SessionContext, Stage, Timing
 from qtool.kernels import Backend
@@ -95,6 +95,7 @@ def _rewrite(graph: Graph, context: SessionContext) -> None:
     transformer.fuse_gelu(graph)
     transformer.fuse_layer_norm(graph)
     transformer.fuse_attention(graph)
+    rows.fuse_row_quantizers(graph)
     transformer.absorb_smoothing(graph)
     products.pack_weights(graph, backend)
 

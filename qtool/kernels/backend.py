@@ -16,7 +16,16 @@ from functools import partial
 import numpy as np
 
 from qtool.kernels import checks
-from qtool.kernels.specs import Epilogue, Gelu, IntegerWeights, LayerNorm, Quant, Quantize, Window
+from qtool.kernels.specs import (
+    Epilogue,
+    Gelu,
+    IntegerWeights,
+    LayerNorm,
+    Quant,
+    Quantize,
+    RowSteps,
+    Window,
+)
 from qtool.signature import Array
 
 
@@ -47,6 +56,7 @@ class Layer(ABC):
         *,
         residual: Array | None = None,
         params: Array | None = None,
+        row_steps: Array | None = None,
         pads: tuple[int, ...] | None = None,
         epilogue: Epilogue | None = None,
     ) -> Kernel:
@@ -54,13 +64,16 @@ class Layer(ABC):
 
         `residual` has the shape of `out`. `params` is the float32 pair (scale, zero point) that
         `dynamic_quantize` writes: it is read on every call and replaces the prepared input's.
+        `row_steps` is what `quantize_rows` writes, for a float epilogue.
         `pads` and `epilogue` replace the prepared ones, where they depend on the shape.
         """
         last = epilogue or self._epilogue
         window = replace(self._window, pads=pads) if self._window and pads else self._window
         checks.expect_type("input", x, self._input.dtype)
         checks.check_output(out, checks.layer_shape(x, *self._channels, window), last, residual)
-        return self._bind(x, out, residual, params, window, last)
+        if row_steps is not None:
+            checks.check_row_steps(row_steps, out, last)
+        return self._bind(x, out, residual, params, row_steps, window, last)
 
     @abstractmethod
     def _bind(
@@ -69,6 +82,7 @@ class Layer(ABC):
         out: Array,
         residual: Array | None,
         params: Array | None,
+        row_steps: Array | None,
         window: Window | None,
         last: Epilogue,
     ) -> Kernel:
@@ -150,6 +164,19 @@ class Backend(ABC):
 
         Writes the scale and the zero point to `params`, float32 [2].
         """
+
+    @abstractmethod
+    def quantize_rows(
+        self,
+        x: Array,
+        out: Array,
+        steps: Array,
+        spec: RowSteps,
+        *,
+        shift: Array | None = None,
+        multiplier: Array | None = None,
+    ) -> Kernel:
+        """Each row of `(x + shift) * multiplier` to uint8, and its step to `steps`, [..., 1]."""
 
     @abstractmethod
     def dequantize(self, x: Array, out: Array, quant: Quant) -> Kernel:

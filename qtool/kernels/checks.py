@@ -88,6 +88,12 @@ def output_type(epilogue: Epilogue) -> DTypeLike:
     return (epilogue.residual or epilogue).output.dtype
 
 
+def check_row_steps(steps: Array, out: Array, epilogue: Epilogue | None = None) -> None:
+    expect("row steps", steps, (*out.shape[:-1], 1), np.float32)
+    if not isinstance(epilogue, ToFloat | None):
+        raise QtoolError("Row steps need a float epilogue.")
+
+
 def check_output(
     out: Array, shape: tuple[int, ...], epilogue: Epilogue, residual: Array | None
 ) -> None:

@@ -47,6 +47,19 @@ class Quantize:
     multiplier: Array | None = None
 
 
+@dataclass(frozen=True)
+class RowSteps:
+    """A row's step is `max(minimum * per_low, maximum * per_high, least)`; NaN is passed over.
+
+    Its uint8 codes are `clamp(rint(x / step) + zero_point)`. Only `per_low` is negative.
+    """
+
+    zero_point: int
+    per_low: float
+    per_high: float
+    least: float
+
+
 @dataclass(frozen=True, eq=False)
 class IntegerWeights:
     """Constant int8 or uint8 weights, with any strides.
@@ -88,9 +101,10 @@ class ToCodes:
 
 @dataclass(frozen=True, eq=False)
 class ToFloat:
-    """Epilogue: `float(acc + int32 bias) * (x_scale * w_scale) + bias`.
+    """Epilogue: `float(acc + int32 bias) * (x_scale * w_scale) * row step + bias`.
 
-    Then the float residual if one is bound, then GELU, then `quantize`.
+    The row step is 1 unless steps are bound. Then the float residual if one is bound, then GELU,
+    then `quantize`.
     """
 
     bias: Array | None = None

@@ -11,6 +11,7 @@ from qtool.kernels import (
     Quant,
     Quantize,
     Residual,
+    RowSteps,
     ToCodes,
     ToFloat,
     ToInt32,
@@ -162,7 +163,10 @@ def run_layer(draw, prepare, x_shape, out_shape, depth):
     x = draw.codes(x_shape, quant)
     epilogue, out, residual = draw.epilogue(out_shape, depth)
     prepared, params = draw.params(quant)
-    prepare(prepared, epilogue).bind(x, out, residual=residual, params=params)()
+    steps = (
+        draw.pick(None, draw.reals((*out_shape[:-1], 1))) if isinstance(epilogue, ToFloat) else None
+    )
+    prepare(prepared, epilogue).bind(x, out, residual=residual, params=params, row_steps=steps)()
 
 
 def run_conv(backend, draw, geometry, groups, depth, columns):
@@ -260,6 +264,18 @@ def dynamic_quantize(backend, draw):
     smoothing = {"shift": draw.vector(shape[-1], 2), "multiplier": draw.vector(shape[-1], 1)}
     params = draw.out((2,), np.float32)
     backend.dynamic_quantize(x, draw.out(shape, np.uint8), params, **smoothing)()
+
+
+@case(40)
+def quantize_rows(backend, draw):
+    shape = any_shape(draw)
+    x = draw.reals(shape, draw.pick(0, 1, 100), special=draw.pick(*[False] * 5, True))
+    x = draw.pick(x, abs(x), -abs(x))
+    smoothing = {"shift": draw.vector(shape[-1], 2), "multiplier": draw.vector(shape[-1], 1)}
+    zero = draw.pick(2, 32, 128, 253)
+    spec = RowSteps(zero, -1 / zero, 1 / (255 - zero), 1e-20)
+    steps = draw.out((*shape[:-1], 1), np.float32)
+    backend.quantize_rows(x, draw.out(shape, np.uint8), steps, spec, **smoothing)()
 
 
 @case(40)

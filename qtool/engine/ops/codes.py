@@ -99,6 +99,16 @@ def _dynamic_quantize(b: Builder, node: Node, x: Value) -> list[Value]:
     return [codes, scale, b.cast(zero, np.uint8), params]
 
 
+@lowers("qtool:QuantizeRows")
+def _quantize_rows(b: Builder, node: Node, x: Value) -> list[Value]:
+    axis_in(x.ndim, -1)
+    x, _, vectors = _source(b, node, x, tuple(range(x.ndim)))
+    out, steps = b.new(x.shape, np.uint8), b.new((*x.shape[:-1], 1), np.float32)
+    outputs = {"out": out, "steps": steps}
+    b.step("quantize_rows", {"x": x}, outputs, spec=node.attrs["spec"], **vectors)
+    return [out, steps]
+
+
 @lowers("qtool:Dequantize", known=[1, 2])
 def _dequantize(b: Builder, node: Node, x: Value, scale: Array, zero: Array | None = None) -> Value:
     quant = node.attrs.get("quant") or quant_from(scale, zero, x.dtype)

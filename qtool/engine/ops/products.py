@@ -23,7 +23,8 @@ class Operands(NamedTuple):
     """A product's inputs: names in the graph, and values when it is lowered.
 
     A MatMul's scales and zero points broadcast against their own operand. `params` come from
-    DynamicQuantizeLinear, and stand in for a scale and a zero point.
+    DynamicQuantizeLinear, and stand in for a scale and a zero point. `row_steps` multiply the
+    rows of a packed MatMul's result.
     """
 
     x: Any
@@ -35,6 +36,7 @@ class Operands(NamedTuple):
     bias: Any = ""
     x_params: Any = ""
     w_params: Any = ""
+    row_steps: Any = ""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def _layer(
         raise ValueError(f"its input is {x.dtype} and its zero point is {packed.x_dtype}")
     epilogue, dtype = _epilogue(node)
     macs = _count(b, node, prod(shape[:-1]) * prod(packed.weight_shape), shape[-1])
-    inputs = {"x": x, "params": given.x_params}
+    inputs = {"x": x, "params": given.x_params, "row_steps": given.row_steps}
     out = b.new(shape, dtype)
     b.step("layer", inputs, out, macs, layer=packed.layer, epilogue=epilogue, **spec)
     return b.cast(out, node.attrs["result"])

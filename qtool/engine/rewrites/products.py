@@ -10,6 +10,7 @@ from onnx import TensorProto
 from qtool.engine.graph import Graph, Node
 from qtool.engine.ops.products import PRODUCTS, Operands, pack
 from qtool.engine.rewrites.dialects import BYTES, DEQUANTIZE, DYNAMIC, QUANTIZE, code_type, product
+from qtool.engine.rewrites.rows import absorb_row_steps
 from qtool.kernels import Backend
 from qtool.signature import Array
 
@@ -166,6 +167,10 @@ def pack_weights(graph: Graph, backend: Backend) -> None:
     for node in graph.having("qtool:MatMul"):
         _put_constant_right(graph, node)
     graph.tidy()
+    for node in graph.having("qtool:MatMul"):
+        if node.attrs["result"] == np.float32 and _is_packable(graph, node, Operands(*node.inputs)):
+            absorb_row_steps(graph, node)
+    graph.tidy()
     groups: defaultdict[object, list[Node]] = defaultdict(list)
     for node in graph.having(*PRODUCTS):
         given = Operands(*node.inputs)
@@ -180,7 +185,7 @@ def pack_weights(graph: Graph, backend: Backend) -> None:
 
 def _put_constant_right(graph: Graph, node: Node) -> None:
     """`W @ x` is `(x.T @ W.T).T`."""
-    x, x_scale, x_zero, w, w_scale, w_zero, bias, x_params, w_params = node.inputs
+    x, x_scale, x_zero, w, w_scale, w_zero, bias, x_params, w_params, _ = node.inputs
     if len(graph.shape(x) or ()) != 2 or w in graph.constants or bias or x_params:
         return
     if any(name and graph.scalar(name) is None for name in (w_scale, w_zero)):
@@ -189,7 +194,7 @@ def _put_constant_right(graph: Graph, node: Node) -> None:
         return
     rows = [n and graph.add_constant(graph.array(n).ravel()) for n in (x_scale, x_zero)]
     weights, swapped = graph.add_constant(graph.array(x).T), graph.emit("qtool:SwapLastAxes", w)
-    inputs = [swapped, w_scale, w_zero, weights, *rows, "", w_params, ""]
+    inputs = [swapped, w_scale, w_zero, weights, *rows, "", w_params, "", ""]
     result = graph.define(replace(node, inputs=inputs, outputs=[graph.mint()]))
     graph.emit("qtool:SwapLastAxes", result, to=node.output)
 
@@ -231,7 +236,13 @@ def _sibling_key(graph: Graph, node: Node, given: Operands) -> object:
     if not graph.sole_reader(_float_bias(graph, node)[0], "Reshape", "qtool:MultiHeadAttention"):
         return None
     parameters = graph.scalar(given.x_scale), graph.scalar(given.x_zero), given.x_params
-    return given.x, parameters, (graph.shape(given.w) or ())[:1], graph.dtype(given.w)
+    return (
+        given.x,
+        given.row_steps,
+        parameters,
+        (graph.shape(given.w) or ())[:1],
+        graph.dtype(given.w),
+    )
 
 
 def _pack_together(graph: Graph, backend: Backend, nodes: list[Node]) -> None:
@@ -254,7 +265,7 @@ def _pack_together(graph: Graph, backend: Backend, nodes: list[Node]) -> None:
         **first.attrs,
         "packed": pack(backend, first, np.dtype(_input_type(graph, names)), given),
     }
-    inputs = list(Operands(names.x, x_params=names.x_params))
+    inputs = list(Operands(names.x, x_params=names.x_params, row_steps=names.row_steps))
     if len(nodes) == 1:
         graph.define(replace(first, inputs=inputs, attrs=attrs))
         return

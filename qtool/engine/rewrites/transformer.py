@@ -10,6 +10,7 @@ from qtool.engine.ops import elementwise
 from qtool.engine.ops.registry import has_one_result, integers
 from qtool.engine.rewrites.codes import RESHAPES, evaluated
 from qtool.engine.rewrites.dialects import DYNAMIC, QUANTIZE, fixed_quant
+from qtool.engine.rewrites.rows import QUANTIZE_ROWS
 from qtool.signature import Array
 
 _PROBES = np.concatenate([np.linspace(-6, 6, 41), [-1e3, -20, 20, 1e3]])
@@ -186,13 +187,13 @@ def absorb_smoothing(graph: Graph) -> None:
             graph.define(replace(node, inputs=source.inputs[:1], outputs=[codes, *outputs[1:]]))
             graph.define(replace(source, inputs=[codes, *source.inputs[1:]], outputs=outputs[:1]))
     graph.tidy()
-    for node in graph.having(DYNAMIC, QUANTIZE):
+    for node in graph.having(DYNAMIC, QUANTIZE, QUANTIZE_ROWS):
         for key, ops in (("multiplier", ["Mul"]), ("shift", ["Add", "Sub"])):
             source = graph.producer(node.inputs[0], *ops)
             if not source or not graph.sole_reader(source.output):
                 continue
             x, name = graph.split_constant(source)
-            if graph.dtype(name) == np.float32 and (node.op == DYNAMIC or fixed_quant(node)):
+            if graph.dtype(name) == np.float32 and (node.op != QUANTIZE or fixed_quant(node)):
                 vector = graph.array(name)
                 if vector.size == max(vector.shape, default=1):
                     node.attrs = {**node.attrs, key: -vector if source.op == "Sub" else vector}

@@ -68,6 +68,7 @@ struct Epilogue {
   Codes sum_codes;
   const uint8_t* table;
   // to_float
+  View row_steps;  // [rows, 1], in every group; may be absent
   const float* float_bias;
   Gelu gelu;
   Quantizer quantizer;
@@ -136,6 +137,14 @@ struct DynamicQuantizeJob {
   float* scales;       // room for one of the quantizer's vectors
 };
 
+// A row's step is the largest of its minimum times `per_low`, its maximum times `per_high`, and
+// `least`. The quantizer's scale and per-channel zero points are ignored.
+struct QuantizeRowsJob {
+  View x, out, steps;  // [rows, channels], and [rows, 1]
+  Quantizer quantizer;
+  float per_low, per_high, least;
+};
+
 struct BinaryJob {
   View a, b, out;
   bool multiply;
@@ -192,6 +201,7 @@ struct Isa {
   void (*depthwise)(const DepthwiseJob&, Pool&);
   void (*convert)(const ConvertJob&, Pool&);
   void (*dynamic_quantize)(const DynamicQuantizeJob&, Pool&);
+  void (*quantize_rows)(const QuantizeRowsJob&, Pool&);
   void (*binary)(const BinaryJob&, Pool&);
   void (*lookup)(const LookupJob&, Pool&);
   void (*pooling)(const PoolingJob&, Pool&);

@@ -51,6 +51,7 @@ class MklLayer(Layer):
         out: Array,
         residual: Array | None,
         params: Array | None,
+        row_steps: Array | None,
         window: Window | None,
         last: Epilogue,
     ) -> Kernel:
@@ -67,7 +68,9 @@ class MklLayer(Layer):
             offset = columns.bias - np.int32(zero) * columns.sums
             with np.errstate(all="ignore"):
                 step = f32(quant.scale) * columns.scale
-                _finish(self._backend, sums.reshape(shape), offset, step, last, residual, out)
+                _finish(
+                    self._backend, sums.reshape(shape), offset, step, row_steps, last, residual, out
+                )
 
         return Kernel("conv_mkl" if window else "gemm_mkl", run)
 
@@ -104,6 +107,7 @@ def _finish(
     sums: Array,
     offset: Array,
     step: Array,
+    row_steps: Array | None,
     epilogue: Epilogue,
     residual: Array | None,
     out: Array,
@@ -124,6 +128,8 @@ def _finish(
     elif isinstance(epilogue, ToFloat):
         real = np.empty(out.shape, np.float32)
         backend.dequantize(sums, real, Quant(step, -offset, np.int32))()
+        if row_steps is not None:
+            real *= row_steps
         real += f32(0 if epilogue.bias is None else epilogue.bias)
         if residual is not None:
             real += residual

@@ -11,7 +11,16 @@ from qtool.kernels.backend import Backend, Kernel, Layer
 from qtool.kernels.native import arguments
 from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold, run_all
 from qtool.kernels.native.layers import NativeLayer, bind_matmul
-from qtool.kernels.specs import Epilogue, Gelu, IntegerWeights, LayerNorm, Quant, Quantize, Window
+from qtool.kernels.specs import (
+    Epilogue,
+    Gelu,
+    IntegerWeights,
+    LayerNorm,
+    Quant,
+    Quantize,
+    RowSteps,
+    Window,
+)
 from qtool.signature import Array
 
 
@@ -77,6 +86,32 @@ class NativeBackend(Backend):
     ) -> Kernel:
         spec = Quantize(Quant(), shift, multiplier)
         return self._convert("dynamic_quantize", x, out, None, spec, params=params)
+
+    def quantize_rows(
+        self,
+        x: Array,
+        out: Array,
+        steps: Array,
+        spec: RowSteps,
+        *,
+        shift: Array | None = None,
+        multiplier: Array | None = None,
+    ) -> Kernel:
+        checks.expect("output", out, x.shape, np.uint8)
+        checks.check_row_steps(steps, out)
+        binder = Binder(self.isa)
+        quantize = Quantize(Quant(zero_point=spec.zero_point), shift, multiplier)
+        return binder.kernel(
+            "quantize_rows",
+            self._machine.quantize_rows,
+            x=binder.input(x),
+            out=binder.output(out),
+            steps=binder.output(steps),
+            per_low=spec.per_low,
+            per_high=spec.per_high,
+            least=spec.least,
+            **arguments.quantizer(quantize, x.shape[-1]),
+        )
 
     def dequantize(self, x: Array, out: Array, quant: Quant) -> Kernel:
         return self._convert("dequantize", x, out, quant, None)

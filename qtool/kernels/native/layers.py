@@ -49,6 +49,7 @@ class NativeLayer(Layer):
         out: Array,
         residual: Array | None,
         params: Array | None,
+        row_steps: Array | None,
         window: Window | None,
         last: Epilogue,
     ) -> Kernel:
@@ -60,6 +61,7 @@ class NativeLayer(Layer):
             **arguments.epilogue(last, out.shape[-1]),
             "out": _in_groups(binder.output(out), groups),
             "residual": None if residual is None else _in_groups(binder.input(residual), groups),
+            "row_steps": binder.input(row_steps),
         }
         if window and not (self._packed and _is_pointwise(window)):
             values["window"] = arguments.window(window, x, out)

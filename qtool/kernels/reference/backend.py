@@ -7,7 +7,16 @@ import numpy as np
 from qtool.kernels import checks
 from qtool.kernels.backend import Backend, Kernel, Layer
 from qtool.kernels.reference import floats, integer
-from qtool.kernels.specs import Epilogue, Gelu, IntegerWeights, LayerNorm, Quant, Quantize, Window
+from qtool.kernels.specs import (
+    Epilogue,
+    Gelu,
+    IntegerWeights,
+    LayerNorm,
+    Quant,
+    Quantize,
+    RowSteps,
+    Window,
+)
 from qtool.signature import Array
 
 
@@ -42,6 +51,7 @@ class ReferenceLayer(Layer):
         out: Array,
         residual: Array | None,
         params: Array | None,
+        row_steps: Array | None,
         window: Window | None,
         last: Epilogue,
     ) -> Kernel:
@@ -49,7 +59,8 @@ class ReferenceLayer(Layer):
         def compute() -> Array:
             quant = integer.with_params(self._input, params)
             sums = self._accumulate(integer.centre(x, quant.zero_point), window) + self._bias
-            return integer.finish(sums, integer.f32(quant.scale) * self._scale, last, residual)
+            step = integer.f32(quant.scale) * self._scale
+            return integer.finish(sums, step, last, residual, row_steps)
 
         return _kernel("conv" if window else "gemm", out, compute)
 
@@ -118,6 +129,26 @@ class ReferenceBackend(Backend):
             return integer.quantize(smoothed, Quantize(quant))
 
         return _kernel("dynamic_quantize", out, compute)
+
+    def quantize_rows(
+        self,
+        x: Array,
+        out: Array,
+        steps: Array,
+        spec: RowSteps,
+        *,
+        shift: Array | None = None,
+        multiplier: Array | None = None,
+    ) -> Kernel:
+        checks.expect("output", out, x.shape, np.uint8)
+        checks.check_row_steps(steps, out)
+
+        def compute() -> Array:
+            smoothed = integer.smooth(x, shift, multiplier)
+            steps[...] = integer.row_steps(smoothed, spec)
+            return integer.to_codes(smoothed / steps, Quant(zero_point=spec.zero_point))
+
+        return _kernel("quantize_rows", out, compute)
 
     def dequantize(self, x: Array, out: Array, quant: Quant) -> Kernel:
         checks.expect("output", out, x.shape, np.float32)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qtool.kernels.reference import floats
-from qtool.kernels.specs import Array, Epilogue, Quant, Quantize, ToCodes, ToInt32, Window
+from qtool.kernels.specs import Array, Epilogue, Quant, Quantize, RowSteps, ToCodes, ToInt32, Window
 
 
 def f32(value: float | Array) -> Array:
@@ -52,6 +52,11 @@ def dynamic_quant(x: Array) -> Quant:
     high = np.fmax.reduce(x, axis=None, initial=np.float32(0))
     scale = (high - low) / np.float32(255) if high > low else np.float32(1)
     return Quant(float(scale), int(to_codes(-low / scale, Quant())))
+
+
+def row_steps(x: Array, spec: RowSteps) -> Array:
+    needed = np.fmax(x * f32(spec.per_low), x * f32(spec.per_high))
+    return f32(np.fmax.reduce(needed, axis=-1, keepdims=True, initial=f32(spec.least)))
 
 
 def add(a: Array, b: Array, a_quant: Quant, b_quant: Quant, out: Quant) -> Array:
@@ -127,7 +132,9 @@ def convolve(x: Array, weights: Array, window: Window, groups: int) -> Array:
     return total
 
 
-def finish(sums: Array, step: Array, epilogue: Epilogue, residual: Array | None) -> Array:
+def finish(
+    sums: Array, step: Array, epilogue: Epilogue, residual: Array | None, rows: Array | None = None
+) -> Array:
     """Apply an epilogue to int32 sums, bias included, whose unit is the real number `step`."""
     if isinstance(epilogue, ToInt32):
         return sums
@@ -137,7 +144,8 @@ def finish(sums: Array, step: Array, epilogue: Epilogue, residual: Array | None)
             other = epilogue.residual
             codes = add(codes, residual, epilogue.output, other.input, other.output)
         return codes if epilogue.table is None else lookup(codes, epilogue.table)
-    real = f32(sums) * step + f32(0 if epilogue.bias is None else epilogue.bias)
+    real = f32(sums) * step if rows is None else f32(sums) * step * rows
+    real = real + f32(0 if epilogue.bias is None else epilogue.bias)
     real = real if residual is None else real + residual
     real = real if epilogue.gelu is None else floats.gelu(real, epilogue.gelu)
     return real if epilogue.quantize is None else quantize(real, epilogue.quantize)

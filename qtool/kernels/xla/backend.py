@@ -11,7 +11,16 @@ import numpy as np
 from qtool.kernels.backend import Kernel, Layer
 from qtool.kernels.reference.backend import ReferenceBackend
 from qtool.kernels.signed import SignedWeights
-from qtool.kernels.specs import Epilogue, Gelu, IntegerWeights, LayerNorm, Quant, Quantize, Window
+from qtool.kernels.specs import (
+    Epilogue,
+    Gelu,
+    IntegerWeights,
+    LayerNorm,
+    Quant,
+    Quantize,
+    RowSteps,
+    Window,
+)
 from qtool.kernels.xla import floats, integer
 from qtool.kernels.xla.floats import narrow, single, widen
 from qtool.kernels.xla.layers import XlaLayer
@@ -113,6 +122,23 @@ class XlaBackend(ReferenceBackend):
 
         super().dynamic_quantize(x, out, params)
         return Kernel("dynamic_quantize_xla", Op(self._device, compute, (x,), (out, params)))
+
+    def quantize_rows(
+        self,
+        x: Array,
+        out: Array,
+        steps: Array,
+        spec: RowSteps,
+        *,
+        shift: Array | None = None,
+        multiplier: Array | None = None,
+    ) -> Kernel:
+        def compute(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            smoothing = Quantize(Quant(), shift, multiplier)
+            return integer.quantize_rows(integer.smooth(widen(x), smoothing), spec)
+
+        super().quantize_rows(x, out, steps, spec)
+        return Kernel("quantize_rows_xla", Op(self._device, compute, (x,), (out, steps)))
 
     def dequantize(self, x: Array, out: Array, quant: Quant) -> Kernel:
         checked = super().dequantize(x, out, quant)

@@ -10,7 +10,7 @@ from jax import Array
 
 from qtool.kernels.reference import integer
 from qtool.kernels.specs import Array as HostArray
-from qtool.kernels.specs import Epilogue, Quant, Quantize, ToCodes, ToInt32, Window
+from qtool.kernels.specs import Epilogue, Quant, Quantize, RowSteps, ToCodes, ToInt32, Window
 from qtool.kernels.xla import floats
 from qtool.kernels.xla.floats import Real, constant, single
 
@@ -73,6 +73,14 @@ def dynamic_quantize(x: Real) -> tuple[Array, Array]:
     return codes, floats.narrow(jnp.stack([scale, zero]))
 
 
+def quantize_rows(x: Real, spec: RowSteps) -> tuple[Array, Array]:
+    """The codes, and each row's step."""
+    needed = single(jnp.where(x < 0, x * constant(spec.per_low), x * constant(spec.per_high)))
+    least = constant(spec.least)
+    steps = jnp.maximum(jnp.where(needed > 0, needed, 0).max(-1, keepdims=True, initial=0), least)
+    return to_codes(single(x / steps), Quant(zero_point=spec.zero_point)), floats.narrow(steps)
+
+
 def add(a: Array, b: Array, a_quant: Quant, b_quant: Quant, out: Quant) -> Array:
     left, right = (
         single(centre(codes, quant) * constant(integer.f32(quant.scale) / integer.f32(out.scale)))
@@ -110,7 +118,9 @@ def taps(x: Array, window: Window, fill: Array | int) -> Iterator[Array]:
         yield padded[where]
 
 
-def finish(sums: Array, step: Real, epilogue: Epilogue, residual: Array | None) -> Array:
+def finish(
+    sums: Array, step: Real, epilogue: Epilogue, residual: Array | None, rows: Array | None = None
+) -> Array:
     if isinstance(epilogue, ToInt32):
         return sums
     if isinstance(epilogue, ToCodes):
@@ -120,6 +130,7 @@ def finish(sums: Array, step: Real, epilogue: Epilogue, residual: Array | None) 
             codes = add(codes, residual, epilogue.output, other.input, other.output)
         return codes if epilogue.table is None else lookup(codes, epilogue.table)
     real = single(real_of(sums) * step)
+    real = real if rows is None else single(real * floats.widen(rows))
     real = real if epilogue.bias is None else single(real + constant(epilogue.bias))
     real = real if residual is None else single(real + floats.widen(residual))
     real = real if epilogue.gelu is None else floats.gelu(real, epilogue.gelu)

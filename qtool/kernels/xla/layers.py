@@ -33,20 +33,26 @@ class XlaLayer(Layer):
         out: Array,
         residual: Array | None,
         params: Array | None,
+        row_steps: Array | None,
         window: Window | None,
         last: Epilogue,
     ) -> Kernel:
         columns, shape = self._columns, out.shape
 
         def compute(
-            x: jax.Array, residual: jax.Array | None, params: jax.Array | None, matrices: jax.Array
+            x: jax.Array,
+            residual: jax.Array | None,
+            params: jax.Array | None,
+            rows: jax.Array | None,
+            matrices: jax.Array,
         ) -> list[jax.Array]:
             codes, scale, zero = integer.signed(x, self._input, params)
             seen = [codes] if window is None else list(integer.taps(codes, window, zero))
             sums = self._multiply(seen, zero, matrices).reshape(shape) + columns.bias
-            return [integer.finish(sums, single(scale * constant(columns.scale)), last, residual)]
+            step = single(scale * constant(columns.scale))
+            return [integer.finish(sums, step, last, residual, rows)]
 
-        op = Op(self._device, compute, (x, residual, params), (out,), (self._matrices,))
+        op = Op(self._device, compute, (x, residual, params, row_steps), (out,), (self._matrices,))
         return Kernel("conv_xla" if window else "gemm_xla", op)
 
     def _multiply(self, taps: list[jax.Array], zero: jax.Array, matrices: jax.Array) -> jax.Array:

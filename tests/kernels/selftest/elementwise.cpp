@@ -94,6 +94,34 @@ void dynamic_quantize(Trial& t) {
   });
 }
 
+void quantize_rows(Trial& t) {
+  Shape shape = any_shape(t);
+  shape = {1, 1, shape.rows, shape.columns};
+  const int zero = t.pick({2, 32, 128, 253});
+  QuantizeRowsJob job{};
+  job.x = t.reals(shape, t.pick({0.f, 1.f, 100.f}), t.one_in(6));
+  job.out = t.output(Type::u8, shape);
+  job.steps = t.output(Type::f32, {1, 1, shape.rows, 1});
+  job.quantizer = t.quantizer(Type::u8, shape.columns);
+  job.quantizer.codes = {zero, 0, 255, 0};
+  job.per_low = -1.f / float(zero), job.per_high = 1.f / float(255 - zero), job.least = 1e-20f;
+  t.isa.quantize_rows(job, t.pool);
+
+  const Quantizer& q = job.quantizer;
+  const auto smooth = [&](Place p) {
+    return (real_at(job.x, p) + q.shift[p.column & q.mask]) * q.multiplier[p.column & q.mask];
+  };
+  std::vector<float> steps(shape.rows, job.least);
+  each_place(job.x, [&](Place p) {
+    const float needed = std::fmax(smooth(p) * job.per_low, smooth(p) * job.per_high);
+    steps[p.row] = std::fmax(steps[p.row], needed);
+  });
+  each_place(job.x, [&](Place p) {
+    t.expect(real_at(job.steps, {0, p.row, 0}) == steps[p.row]);
+    t.expect(integer_at(job.out, p) == code_of(smooth(p) / steps[p.row], q.codes));
+  });
+}
+
 void binary(Trial& t) {
   const Shape shape = any_shape(t);
   const Type a = t.byte_type(), b = t.byte_type();

@@ -68,6 +68,7 @@ Epilogue draw_epilogue(Trial& t, size_t groups, size_t rows, size_t columns, siz
   } else if (e.kind == Epilogue::to_float) {
     if (t.one_in(2)) type = Type::f32;
     if (t.one_in(2)) e.residual = t.reals(shape, 3);
+    if (t.one_in(2)) e.row_steps = t.reals({1, 1, shape.rows, 1}, 1);
     e.float_bias = t.floats(channels, -1, 1);
     e.gelu = t.pick({Gelu::none, Gelu::none, Gelu::erf, Gelu::tanh});
     e.quantizer = t.quantizer(type, channels);
@@ -82,7 +83,8 @@ void expect_finished(Trial& t, const Epilogue& e, float input_scale, Place place
   const float step = input_scale * e.weight_scale[channel];
   if (e.kind == Epilogue::to_int32) return t.expect(integer_at(e.out, place) == sum);
   if (e.kind == Epilogue::to_float) {
-    float real = float(sum) * step + e.float_bias[channel];
+    const float row_step = e.row_steps.data ? real_at(e.row_steps, {0, place.row, 0}) : 1;
+    float real = float(sum) * step * row_step + e.float_bias[channel];
     if (e.residual.data) real += real_at(e.residual, place);
     if (e.gelu == Gelu::none) t.expect_real(e.out, place, real, e.quantizer);
     return;

@@ -26,6 +26,7 @@ const Case kCases[] = {
     {"convert", convert, 80},
     {"planar", planar, 30},
     {"dynamic_quantize", dynamic_quantize, 40},
+    {"quantize_rows", quantize_rows, 40},
     {"binary", binary, 40},
     {"lookup", lookup, 10},
     {"pooling", pooling, 60},

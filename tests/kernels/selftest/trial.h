@@ -98,7 +98,8 @@ class Trial {
 };
 
 void gemm(Trial&), conv(Trial&), conv_3x3(Trial&), depthwise(Trial&);
-void convert(Trial&), planar(Trial&), dynamic_quantize(Trial&), binary(Trial&), lookup(Trial&);
+void convert(Trial&), planar(Trial&), dynamic_quantize(Trial&), quantize_rows(Trial&);
+void binary(Trial&), lookup(Trial&);
 void pooling(Trial&), embedding(Trial&);
 void activation(Trial&), layer_norm(Trial&), softmax(Trial&), attention(Trial&);
 

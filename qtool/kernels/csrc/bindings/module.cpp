@@ -163,6 +163,7 @@ NB_MODULE(_native, m) {
       .def("dynamic_quantize", bind_dynamic_quantize)
       .def("depthwise", bind_job<&Isa::depthwise, read_depthwise>)
       .def("convert", bind_job<&Isa::convert, read_convert>)
+      .def("quantize_rows", bind_job<&Isa::quantize_rows, read_quantize_rows>)
       .def("binary", bind_job<&Isa::binary, read_binary>)
       .def("lookup", bind_job<&Isa::lookup, read_lookup>)
       .def("pooling", bind_job<&Isa::pooling, read_pooling>)

@@ -45,6 +45,8 @@ inline Epilogue read_epilogue(Arguments& args, size_t groups, size_t columns, bo
     e.sum_codes = args.codes("sum_codes");
   }
   if (floats) {
+    e.row_steps = args.view("row_steps", 2, kFloats, kOptional);
+    require_shape(e.row_steps, "row_steps", 1, 1, e.out.shape[2], 1);
     e.float_bias = args.floats("float_bias", channels);
     e.gelu = read_gelu(args);
     e.quantizer = args.quantizer(e.out, channels);
@@ -117,6 +119,19 @@ inline DynamicQuantizeJob read_dynamic_quantize(Arguments& args) {
   job.params = args.vector<float>("params", Type::f32, 2, kWrite);
   const size_t size = (c.x.shape[3] & c.quantizer.mask) + kVectorSlack;
   job.scales = args.vector<float>("scales", Type::f32, size, kWrite);
+  return job;
+}
+
+inline QuantizeRowsJob read_quantize_rows(Arguments& args) {
+  QuantizeRowsJob job{};
+  job.x = args.view("x", 2, kFloats);
+  require_like(job.out = args.view("out", 2, {Type::u8}, kWrite), "out", job.x);
+  job.steps = args.view("steps", 2, kFloats, kWrite);
+  require_shape(job.steps, "steps", 1, 1, job.x.shape[2], 1);
+  job.quantizer = args.quantizer(job.out, job.x.shape[3]);
+  job.per_low = args.real("per_low");
+  job.per_high = args.real("per_high");
+  job.least = args.real("least");
   return job;
 }
 

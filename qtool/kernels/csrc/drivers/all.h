@@ -21,7 +21,7 @@ constexpr Isa kDrivers = {kPanelColumns, Multiplier::survey_bytes,
                           pack,          Winograd::suits,
                           gemm,          depthwise,
                           convert,       dynamic_quantize,
-                          binary,        lookup,
-                          pooling,       layer_norm,
-                          softmax,       embedding,
-                          attention};
+                          quantize_rows, binary,
+                          lookup,        pooling,
+                          layer_norm,    softmax,
+                          embedding,     attention};

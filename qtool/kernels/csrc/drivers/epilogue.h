@@ -77,8 +77,9 @@ class Finisher {
       uint8_t* out = row_of(e_.out, row + r, group_);
       const float* residual =
           e_.residual.data ? row_of<float>(e_.residual, row + r, group_) + first_ : nullptr;
+      const Block step = all(e_.row_steps.data ? *row_of<float>(e_.row_steps, row + r) : 1.f);
       for (size_t c = 0; c < columns; c += kBlock) {
-        Block real = block_at(sums + c) * block_at(multiplier_ + c) + block_at(bias + c);
+        Block real = block_at(sums + c) * block_at(multiplier_ + c) * step + block_at(bias + c);
         if (residual) real = real + read(residual + c, columns - c);
         if (kind != Gelu::none) real = gelu(real, kind);
         writer.write_at(out, first_ + c, columns - c, real, channel_ + c);

@@ -1,4 +1,34 @@
-// LayerNorm, softmax and embedding lookup: one row at a time.
+// Quantizing by row, LayerNorm, softmax and embedding lookup: one row at a time.
+
+void quantize_rows(const QuantizeRowsJob& job, Pool& pool) {
+  const size_t n = job.x.shape[3];
+  const auto quantize = [&](size_t r, size_t end, Worker& worker) {
+    const Quantizer& q = job.quantizer;
+    const Narrower narrower(q.codes);
+    float* row = at<float>(worker, 0);
+    for (; r < end; ++r) {
+      const float* x = row_of<float>(job.x, r);
+      Block low = all(0.f), high = low;
+      for (size_t c = 0; c < n; c += kBlock) {
+        const size_t channel = c & q.mask;
+        Block smooth =
+            (read(x + c, n - c) + block_at(q.shift + channel)) * block_at(q.multiplier + channel);
+        put(row + c, smooth);
+        if (n - c < kBlock) smooth = read(row + c, n - c);
+        low = at_most(smooth, low);
+        high = at_least(smooth, high);
+      }
+      const float needed =
+          greater(-largest(all(0.f) - low) * job.per_low, largest(high) * job.per_high);
+      const Block step = all(*row_of<float>(job.steps, r) = greater(needed, job.least));
+      uint8_t* out = row_of(job.out, r);
+      for (size_t c = 0; c < n; c += kBlock) {
+        write(out + c, n - c, block_at(row + c) / step, narrower);
+      }
+    }
+  };
+  parallel_rows(pool, job.x.shape[2], n, (n + kRowPadding) * sizeof(float), quantize);
+}
 
 void layer_norm(const LayerNormJob& job, Pool& pool) {
   const size_t n = job.x.shape[3];
