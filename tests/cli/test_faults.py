@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -21,6 +22,7 @@ import qtool
 from qtool.cli import main
 from qtool.graph import save
 from qtool.graph.load import load_model
+from qtool.report import build
 
 _watchers = []
 
@@ -64,8 +66,11 @@ def model(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["quantize", "calibrate", "run"])
-def job(request, model, tmp_path):
+def job(request, model, tmp_path, monkeypatch):
     """A folder with earlier outputs, and a function that replaces them with other ones."""
+    # Reports say how long the run took, and their bytes are compared here.
+    monkeypatch.setattr(build, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    monkeypatch.setattr("qtool.api.quantize.time", build.time)
     folder, data = tmp_path / "out", ["--data", tmp_path / "data.npy"]
     extras = ["--report", folder / "int8.md", "--save-plan", folder / "plan.json"]
     arguments, earlier = {

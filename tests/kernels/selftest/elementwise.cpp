@@ -99,7 +99,8 @@ void quantize_rows(Trial& t) {
   shape = {1, 1, shape.rows, shape.columns};
   const int zero = t.pick({2, 32, 128, 253});
   QuantizeRowsJob job{};
-  job.x = t.reals(shape, t.pick({0.f, 1.f, 100.f}), t.one_in(6));
+  const float size = t.pick({0.f, 1.f, 100.f});  // compilers evaluate arguments in any order
+  job.x = t.reals(shape, size, t.one_in(6));
   job.out = t.output(Type::u8, shape);
   job.steps = t.output(Type::f32, {1, 1, shape.rows, 1});
   job.quantizer = t.quantizer(Type::u8, shape.columns);
