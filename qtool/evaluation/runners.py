@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -125,11 +126,18 @@ def check_pair(reference: ModelFile, quantized: ModelFile) -> None:
                 )
 
 
-def openvino_runner(file: ModelFile, resources: Resources) -> Runner:
+@cache
+def _openvino_core() -> Any:
+    """One for the process. Where two overlap, a later Ctrl-C crashes on a freed signal stack."""
     try:
         import openvino
     except ImportError:
         raise QtoolError("--engine openvino needs OpenVINO: pip install openvino") from None
+    return openvino.Core()
+
+
+def openvino_runner(file: ModelFile, resources: Resources) -> Runner:
+    core = _openvino_core()
     # Left alone, OpenVINO computes floats in bfloat16 on CPUs that have it.
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": resources.threads or 0}
     with TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
@@ -137,7 +145,7 @@ def openvino_runner(file: ModelFile, resources: Resources) -> Runner:
         if file.differs_from_file:
             save_model(file.model, path := Path(scratch, "model.onnx"))
         try:
-            model = openvino.Core().compile_model(str(path), "CPU", config)
+            model = core.compile_model(str(path), "CPU", config)
         except Exception as error:
             raise QtoolError(f"OpenVINO cannot load {file.path}: {brief(error)}") from error
     names = [spec.name for spec in file.outputs]
