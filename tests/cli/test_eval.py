@@ -14,6 +14,7 @@ from PIL import Image
 
 import qtool
 from qtool.cli import main
+from qtool.evaluation import runners
 from tests.evaluation.kit import save_model
 
 ROOT = Path(__file__).parents[2]
@@ -114,6 +115,7 @@ def test_other_runtimes_measure_much_the_same(int8, engine):
 
 def test_bad_input_exits_2(int8, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
+    runners._openvino_core.cache_clear()
     x = np.zeros((1, 2), np.float32)
     other = save_model(
         tmp_path / "o.onnx", [helper.make_node("Neg", ["x"], ["y"])], {"x": x}, {"y": x}

@@ -3,6 +3,7 @@
 import json
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -61,13 +62,13 @@ def test_a_file_that_is_worse_in_onnx_runtime_is_judged_there(monkeypatch):
         "qtool",
         ["qtool", "onnxruntime"],
     )
-    opened = runners._onnxruntime
+    opened = runners.open_file_in_ort
 
-    def saturating(file, *arguments):
-        stock = opened(file, *arguments)
-        return lambda feeds: {"y": stock(feeds)["y"] * (0.9 if file.is_quantized else 1)}
+    def saturating(file, **options):
+        stock = opened(file, **options)
+        return SimpleNamespace(run=lambda feeds: {"y": stock.run(feeds)["y"] * 0.9})
 
-    monkeypatch.setattr(runners, "_onnxruntime", saturating)
+    monkeypatch.setattr(runners, "open_file_in_ort", saturating)
     result, found = run(line), report()
     assert (result.exit_code, found["judged_in"]) == (1, "onnxruntime")
     assert found["outputs"]["y"]["sqnr_db"] == pytest.approx(20, abs=1)
