@@ -1,6 +1,7 @@
 """Integer arithmetic on arrays, behind one backend interface."""
 
-from qtool.kernels.backend import Backend, Kernel, Layer
+from qtool.kernels.backend import Backend
+from qtool.kernels.prepared import Kernel, PreparedLayer
 from qtool.kernels.registry import BACKENDS, get_backend, native_problem
 from qtool.kernels.specs import (
     Epilogue,
@@ -24,8 +25,8 @@ __all__ = [
     "Gelu",
     "IntegerWeights",
     "Kernel",
-    "Layer",
     "LayerNorm",
+    "PreparedLayer",
     "Quant",
     "Quantize",
     "Residual",

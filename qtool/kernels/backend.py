@@ -1,4 +1,4 @@
-"""The interface that every backend implements.
+"""The reference backend, whose methods are the interface that every other backend inherits.
 
 A method binds an operation to arrays that the caller owns and returns a `Kernel`; calling that
 computes on whatever the arrays hold then. Layers with weights are prepared once and bound once
@@ -8,14 +8,14 @@ that an element-wise output may be exactly its input or residual. One kernel mus
 from two threads at once; different kernels of one layer or backend may.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from qtool.kernels import checks
+from qtool.kernels.prepared import Kernel, LayerCall, PreparedLayer, run_all
+from qtool.kernels.reference import floats, integer
 from qtool.kernels.specs import (
     Epilogue,
     Gelu,
@@ -29,72 +29,55 @@ from qtool.kernels.specs import (
 from qtool.signature import Array
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """An operation bound to its arrays. In a hot loop, call `run` itself."""
+def _kernel(name: str, out: Array, compute: Callable[[], Array]) -> Kernel:
+    def run() -> None:
+        with np.errstate(all="ignore"):  # infinities and NaN have defined results
+            np.copyto(out, compute(), casting="no")
 
-    name: str
-    run: Callable[[], object]
-
-    def __call__(self) -> None:
-        self.run()
+    return Kernel(f"{name}_reference", run)
 
 
-class Layer(ABC):
-    """A GEMM or a convolution whose weights are packed."""
-
+class ReferenceLayer(PreparedLayer):
     def __init__(
-        self, x: Quant, channels: tuple[int, int], epilogue: Epilogue, window: Window | None
-    ) -> None:
-        """`channels` are the input's and the output's."""
-        self._input, self._channels, self._epilogue, self._window = x, channels, epilogue, window
-
-    def bind(
         self,
-        x: Array,
-        out: Array,
-        *,
-        residual: Array | None = None,
-        params: Array | None = None,
-        row_steps: Array | None = None,
-        pads: tuple[int, ...] | None = None,
-        epilogue: Epilogue | None = None,
-    ) -> Kernel:
-        """A GEMM maps [..., K] to [..., N], a convolution [batch, *spatial, C] to [batch, ..., N].
-
-        `residual` has the shape of `out`. `params` is the float32 pair (scale, zero point) that
-        `dynamic_quantize` writes: it is read on every call and replaces the prepared input's.
-        `row_steps` is what `quantize_rows` writes, for a float epilogue.
-        `pads` and `epilogue` replace the prepared ones, where they depend on the shape.
-        """
-        last = epilogue or self._epilogue
-        window = replace(self._window, pads=pads) if self._window and pads else self._window
-        checks.expect_type("input", x, self._input.dtype)
-        checks.check_output(out, checks.layer_shape(x, *self._channels, window), last, residual)
-        if row_steps is not None:
-            checks.check_row_steps(row_steps, out, last)
-        return self._bind(x, out, residual, params, row_steps, window, last)
-
-    @abstractmethod
-    def _bind(
-        self,
-        x: Array,
-        out: Array,
-        residual: Array | None,
-        params: Array | None,
-        row_steps: Array | None,
+        x: Quant,
+        weights: IntegerWeights,
+        epilogue: Epilogue,
         window: Window | None,
-        last: Epilogue,
-    ) -> Kernel:
-        """With arguments that are checked."""
+        groups: int,
+    ) -> None:
+        super().__init__(x, checks.check_weights(weights, window, groups), epilogue, window)
+        self._groups, columns = groups, self._channels[1]
+        self._values = weights.values.copy()
+        self._scale = checks.vector("weight scale", weights.scale, columns)
+        self._zero = checks.vector("weight zero point", weights.zero_point, columns, np.int32)
+        bias = 0 if weights.bias is None else weights.bias
+        self._bias = checks.vector("bias", bias, columns, np.int32)
+
+    def _bind(self, call: LayerCall) -> Kernel:
+        x, out, residual, params, row_steps, window, last = call
+
+        def compute() -> Array:
+            quant = integer.with_params(self._input, params)
+            sums = self._accumulate(integer.centre(x, quant.zero_point), window) + self._bias
+            step = integer.f32(quant.scale) * self._scale
+            return integer.finish(sums, step, last, residual, row_steps)
+
+        return _kernel("conv" if window else "gemm", out, compute)
+
+    def _accumulate(self, x: Array, window: Window | None) -> Array:
+        if window is None:
+            return integer.dot(x, integer.centre(self._values, self._zero))
+        zero = self._zero.reshape(-1, *[1] * (self._values.ndim - 1))
+        return integer.convolve(x, integer.centre(self._values, zero), window, self._groups)
 
 
-class Backend(ABC):
-    """One implementation of every kernel. All of them give the reference's bits."""
+class Backend:
+    """Binds the NumPy definitions. A subclass replaces kernels with others of the same bits."""
 
-    name: str
-    isa: str
-    threads: int
+    name = "reference"
+    isa = "numpy"
+    threads = 1
     compiles = False
     """Whether binding is too slow to repeat on each run."""
 
@@ -104,13 +87,7 @@ class Backend(ABC):
         `last_readers` gives, for each, the position of the last kernel that reads its outputs, or
         `len(kernels)` if the caller does. What the caller does not read may then stay unwritten.
         """
-        steps = [kernel.run for kernel in kernels]
-
-        def run() -> None:
-            for step in steps:
-                step()
-
-        return Kernel("chain", run)
+        return Kernel("chain", partial(run_all, [kernel.run for kernel in kernels]))
 
     def copy(self, x: Array, out: Array) -> Kernel:
         """Broadcast and cast as NumPy does."""
@@ -120,17 +97,16 @@ class Backend(ABC):
         """One of NumPy's element-wise functions, with NumPy's results."""
         return Kernel(f"numpy {function.__name__}", partial(function, *operands, out=out))
 
-    @abstractmethod
-    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> Layer:
+    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> PreparedLayer:
         """Prepare `(x - zero point) @ (weights - zero point)`."""
+        return ReferenceLayer(x, weights, epilogue, None, 1)
 
-    @abstractmethod
     def conv(
         self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
-    ) -> Layer:
+    ) -> PreparedLayer:
         """Prepare a convolution, depthwise ones included. Padding stands for real zero."""
+        return ReferenceLayer(x, weights, epilogue, window, groups)
 
-    @abstractmethod
     def matmul(
         self,
         a: Array,
@@ -145,12 +121,21 @@ class Backend(ABC):
         b_params: Array | None = None,
     ) -> Kernel:
         """[..., M, K] @ [..., K, N] of two activations; the leading axes broadcast."""
+        checks.check_output(out, checks.matmul_shape(a, b), epilogue, residual)
 
-    @abstractmethod
+        def compute() -> Array:
+            qa, qb = integer.with_params(a_quant, a_params), integer.with_params(b_quant, b_params)
+            sums = integer.dot(integer.centre(a, qa.zero_point), integer.centre(b, qb.zero_point))
+            step = integer.f32(qa.scale) * integer.f32(qb.scale)
+            return integer.finish(sums, step, epilogue, residual)
+
+        return _kernel("matmul", out, compute)
+
     def quantize(self, x: Array, out: Array, spec: Quantize) -> Kernel:
         """float32 to codes. For NCHW to NHWC, pass `x` as a transposed view: it costs no copy."""
+        checks.expect("output", out, x.shape, spec.output.dtype)
+        return _kernel("quantize", out, lambda: integer.quantize(x, spec))
 
-    @abstractmethod
     def dynamic_quantize(
         self,
         x: Array,
@@ -164,8 +149,16 @@ class Backend(ABC):
 
         Writes the scale and the zero point to `params`, float32 [2].
         """
+        checks.expect("output", out, x.shape, np.uint8)
 
-    @abstractmethod
+        def compute() -> Array:
+            smoothed = integer.smooth(x, shift, multiplier)
+            quant = integer.dynamic_quant(smoothed)
+            params[:] = quant.scale, quant.zero_point
+            return integer.quantize(smoothed, Quantize(quant))
+
+        return _kernel("dynamic_quantize", out, compute)
+
     def quantize_rows(
         self,
         x: Array,
@@ -177,36 +170,55 @@ class Backend(ABC):
         multiplier: Array | None = None,
     ) -> Kernel:
         """Each row of `(x + shift) * multiplier` to uint8, and its step to `steps`, [..., 1]."""
+        checks.expect("output", out, x.shape, np.uint8)
+        checks.check_row_steps(steps, out)
 
-    @abstractmethod
+        def compute() -> Array:
+            smoothed = integer.smooth(x, shift, multiplier)
+            steps[...] = integer.row_steps(smoothed, spec)
+            return integer.to_codes(smoothed / steps, Quant(zero_point=spec.zero_point))
+
+        return _kernel("quantize_rows", out, compute)
+
     def dequantize(self, x: Array, out: Array, quant: Quant) -> Kernel:
         """uint8, int8 or int32 codes to float32."""
+        checks.expect("output", out, x.shape, np.float32)
+        return _kernel("dequantize", out, lambda: integer.dequantize(x, quant))
 
-    @abstractmethod
     def requantize(self, x: Array, out: Array, x_quant: Quant, out_quant: Quant) -> Kernel:
         """The bits of `dequantize` followed by `quantize`."""
+        checks.expect("output", out, x.shape, out_quant.dtype)
+        spec = Quantize(out_quant)
+        return _kernel(
+            "requantize", out, lambda: integer.quantize(integer.dequantize(x, x_quant), spec)
+        )
 
-    @abstractmethod
     def add(
         self, a: Array, b: Array, out: Array, a_quant: Quant, b_quant: Quant, out_quant: Quant
     ) -> Kernel:
         """`rint((a - za) * (sa / s) + (b - zb) * (sb / s))`; the inputs broadcast to `out`."""
+        a, b = (checks.broadcast("input", side, out.shape) for side in (a, b))
+        return _kernel("add", out, lambda: integer.add(a, b, a_quant, b_quant, out_quant))
 
-    @abstractmethod
     def multiply(
         self, a: Array, b: Array, out: Array, a_quant: Quant, b_quant: Quant, out_quant: Quant
     ) -> Kernel:
         """`rint((a - za) * (b - zb) * (sa * sb / s))`; the inputs broadcast to `out`."""
+        a, b = (checks.broadcast("input", side, out.shape) for side in (a, b))
+        return _kernel("multiply", out, lambda: integer.multiply(a, b, a_quant, b_quant, out_quant))
 
-    @abstractmethod
     def lookup(self, x: Array, out: Array, table: Array) -> Kernel:
         """`table[x.view(uint8)]`: 256 entries of `out`'s type, so int8 -1 reads entry 255."""
+        checks.expect("table", table, (256,), np.uint8, np.int8)
+        checks.expect("output", out, x.shape, table.dtype)
+        return _kernel("lookup", out, lambda: integer.lookup(x, table))
 
-    @abstractmethod
     def max_pool(self, x: Array, out: Array, window: Window) -> Kernel:
         """The largest code in each window of [batch, *spatial, C]."""
+        shape = checks.layer_shape(x, x.shape[-1], x.shape[-1], window)
+        checks.expect("output", out, shape, x.dtype)
+        return _kernel("max_pool", out, lambda: integer.max_pool(x, window))
 
-    @abstractmethod
     def average_pool(
         self,
         x: Array,
@@ -218,8 +230,14 @@ class Backend(ABC):
         count_padding: bool = False,
     ) -> Kernel:
         """`rint(sum(x - zx) * (sx / (s * count)))`. Global pooling is a window of the image."""
+        shape = checks.layer_shape(x, x.shape[-1], x.shape[-1], window)
+        checks.expect("output", out, shape, out_quant.dtype)
+        return _kernel(
+            "average_pool",
+            out,
+            lambda: integer.average_pool(x, window, x_quant, out_quant, count_padding),
+        )
 
-    @abstractmethod
     def layer_norm(
         self,
         x: Array,
@@ -231,20 +249,41 @@ class Backend(ABC):
         codes: Array | None = None,
     ) -> Kernel:
         """Normalise `x + residual`. That sum goes to `total`, and `spec.quantize` to `codes`."""
+        checks.check_layer_norm(x, out, spec, total, codes)
 
-    @abstractmethod
+        def run() -> None:
+            with np.errstate(all="ignore"):
+                summed = x if residual is None else x + residual
+                normalised = floats.layer_norm(summed, spec)
+                if total is not None:
+                    total[...] = summed
+                if out is not None:
+                    out[...] = normalised
+                if codes is not None and spec.quantize is not None:
+                    codes[...] = integer.quantize(normalised, spec.quantize)
+
+        return Kernel("layer_norm_reference", run)
+
     def softmax(self, x: Array, out: Array) -> Kernel:
         """Softmax over the last axis."""
+        checks.expect("output", out, x.shape, np.float32)
+        return _kernel("softmax", out, lambda: floats.softmax(x))
 
-    @abstractmethod
     def gelu(self, x: Array, out: Array, kind: Gelu, quantize: Quantize | None = None) -> Kernel:
         """GELU of float32, to float32 or to codes."""
+        checks.expect("output", out, x.shape, checks.real_type(quantize))
 
-    @abstractmethod
+        def compute() -> Array:
+            real = floats.gelu(x, kind).reshape(x.shape)
+            return real if quantize is None else integer.quantize(real, quantize)
+
+        return _kernel("gelu", out, compute)
+
     def sigmoid(self, x: Array, out: Array) -> Kernel:
         """The logistic function of float32."""
+        checks.expect("output", out, x.shape, np.float32)
+        return _kernel("sigmoid", out, lambda: floats.sigmoid(np.atleast_1d(x)).reshape(x.shape))
 
-    @abstractmethod
     def embedding(
         self, indices: Array, out: Array, table: Array, scale: Array, zero_point: int | Array = 0
     ) -> Kernel:
@@ -253,8 +292,19 @@ class Backend(ABC):
         `scale` and `zero_point` are scalars or per row. Indices are int32 or int64 and may count
         from the end; the call raises `QtoolError` on one that is out of range.
         """
+        rows = len(table)
+        checks.expect("output", out, (*indices.shape, table.shape[-1]), np.float32)
+        scales = checks.vector("scale", scale, rows)[:, None]
+        zeros = checks.vector("zero point", zero_point, rows, np.int32)[:, None]
 
-    @abstractmethod
+        def compute() -> Array:
+            outside = indices[(indices < -rows) | (indices >= rows)]
+            if outside.size:
+                raise checks.bad_index(int(outside[0]), rows)
+            return integer.dequantize(table[indices], Quant(scales[indices], zeros[indices]))
+
+        return _kernel("embedding", out, compute)
+
     def attention(
         self,
         q: Array,
@@ -272,3 +322,19 @@ class Backend(ABC):
         queries, keys]. A query whose keys are all masked by -inf gives zeros. With `quantize`,
         `out` holds codes and the vectors of `quantize` have heads * width entries.
         """
+        checks.check_attention(q, k, v, out, quantize)
+
+        def compute() -> Array:
+            real = floats.attention(q, k, v, scale, mask)
+            if quantize is None:
+                return real
+            batch, heads, tokens, width = real.shape
+            merged = real.swapaxes(1, 2).reshape(batch, tokens, heads * width)
+            codes = integer.quantize(merged, quantize)
+            return codes.reshape(batch, tokens, heads, width).swapaxes(1, 2)
+
+        return _kernel("attention", out, compute)
+
+
+def create(threads: int | None, device: str | None) -> Backend:
+    return Backend()

@@ -11,7 +11,7 @@ from qtool.notices import warn
 # Each module has `create(threads, device) -> Backend`, which raises QtoolError if it is unusable.
 BACKENDS = {
     "native": "qtool.kernels.native",
-    "reference": "qtool.kernels.reference",
+    "reference": "qtool.kernels.backend",
     "mkl": "qtool.kernels.mkl",
     "xla": "qtool.kernels.xla",
 }

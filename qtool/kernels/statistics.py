@@ -15,7 +15,6 @@ if IS_COMPILED:
     from qtool.kernels import _native
 
 BINS = 64
-KEYS_PER_OCTAVE = 8
 _KEY_SHIFT = 20
 
 

@@ -14,7 +14,7 @@ from qtool.engine.ops.views import swap_last_axes
 from qtool.engine.ops.windows import window_of
 from qtool.engine.steps import Builder
 from qtool.engine.view import Shape, Value, channels_last, inverse
-from qtool.kernels import Backend, Epilogue, IntegerWeights, Layer, Quant, ToFloat, ToInt32
+from qtool.kernels import Backend, Epilogue, IntegerWeights, PreparedLayer, Quant, ToFloat, ToInt32
 
 PRODUCTS = ("qtool:Conv", "qtool:MatMul")
 
@@ -43,7 +43,7 @@ class Operands(NamedTuple):
 class Packed:
     """A layer that the backend holds, and what lowering must still know of its weights."""
 
-    layer: Layer
+    layer: PreparedLayer
     x_dtype: np.dtype[Any]
     weight_shape: Shape
 

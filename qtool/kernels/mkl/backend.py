@@ -6,9 +6,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qtool.kernels import checks
-from qtool.kernels.backend import Backend, Kernel, Layer
+from qtool.kernels.backend import Backend
 from qtool.kernels.mkl.blas import MOST_DEPTH, PackedMatrix
 from qtool.kernels.native.backend import NativeBackend
+from qtool.kernels.prepared import Kernel, LayerCall, PreparedLayer
 from qtool.kernels.reference.integer import f32, with_params
 from qtool.kernels.signed import SignedWeights
 from qtool.kernels.specs import Array, Epilogue, IntegerWeights, Quant, ToCodes, ToFloat, Window
@@ -17,21 +18,21 @@ from qtool.kernels.specs import Array, Epilogue, IntegerWeights, Quant, ToCodes,
 class MklBackend(NativeBackend):
     name = "mkl"
 
-    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> Layer:
+    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> PreparedLayer:
         if checks.check_weights(weights, None, 1)[0] > MOST_DEPTH:
             return super().gemm(x, weights, epilogue)
         return MklLayer(self, x, SignedWeights(weights, None, 1), epilogue, None)
 
     def conv(
         self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
-    ) -> Layer:
+    ) -> PreparedLayer:
         channels, _ = checks.check_weights(weights, window, groups)
         if channels == groups > 1 or weights.values[0].size > MOST_DEPTH:  # BLAS has no depthwise
             return super().conv(x, weights, epilogue, window, groups)
         return MklLayer(self, x, SignedWeights(weights, window, groups), epilogue, window)
 
 
-class MklLayer(Layer):
+class MklLayer(PreparedLayer):
     def __init__(
         self,
         backend: Backend,
@@ -45,16 +46,8 @@ class MklLayer(Layer):
         self._matrices = [PackedMatrix(matrix, backend.threads) for matrix in weights.matrices]
         self._columns = weights.columns
 
-    def _bind(
-        self,
-        x: Array,
-        out: Array,
-        residual: Array | None,
-        params: Array | None,
-        row_steps: Array | None,
-        window: Window | None,
-        last: Epilogue,
-    ) -> Kernel:
+    def _bind(self, call: LayerCall) -> Kernel:
+        x, out, residual, params, row_steps, window, last = call
         columns, shape = self._columns, out.shape
 
         def run() -> None:

@@ -7,10 +7,11 @@ from itertools import groupby
 import numpy as np
 
 from qtool.kernels import _native, checks
-from qtool.kernels.backend import Backend, Kernel, Layer
+from qtool.kernels.backend import Backend
 from qtool.kernels.native import arguments
-from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold, run_all
+from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold
 from qtool.kernels.native.layers import NativeLayer, bind_matmul
+from qtool.kernels.prepared import Kernel, PreparedLayer, run_all
 from qtool.kernels.specs import (
     Epilogue,
     Gelu,
@@ -39,12 +40,12 @@ class NativeBackend(Backend):
             steps += [_native.chain(ops)] if ops else runs
         return Kernel("chain", steps[0] if len(steps) == 1 else functools.partial(run_all, steps))
 
-    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> Layer:
+    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> PreparedLayer:
         return NativeLayer(self._machine, self.isa, x, weights, epilogue, None, 1)
 
     def conv(
         self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
-    ) -> Layer:
+    ) -> PreparedLayer:
         return NativeLayer(self._machine, self.isa, x, weights, epilogue, window, groups)
 
     def matmul(

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from qtool.errors import QtoolError
 from qtool.kernels._native import Op
-from qtool.kernels.backend import Kernel
+from qtool.kernels.prepared import Kernel, run_all
 from qtool.kernels.specs import Array
 
 Step = Callable[[], object]
@@ -93,8 +93,3 @@ class Binder:
             self.before.append(functools.partial(np.copyto, buffer, array))
         ends = zip((0, *cuts), (*cuts, array.ndim), strict=True)
         return buffer.reshape([math.prod(array.shape[start:end]) for start, end in ends])
-
-
-def run_all(steps: list[Step]) -> None:
-    for step in steps:
-        step()

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from qtool.kernels import _native, checks
-from qtool.kernels.backend import Kernel, Layer
 from qtool.kernels.native import arguments
 from qtool.kernels.native.binder import Binder, fold
+from qtool.kernels.prepared import Kernel, LayerCall, PreparedLayer
 from qtool.kernels.reference.integer import with_params
 from qtool.kernels.specs import Array, Epilogue, IntegerWeights, Quant, Window
 
 
-class NativeLayer(Layer):
+class NativeLayer(PreparedLayer):
     def __init__(
         self,
         machine: _native.Machine,
@@ -43,16 +43,8 @@ class NativeLayer(Layer):
             source = values.reshape(groups, columns // groups, values.shape[1], -1).swapaxes(2, 3)
         self._packed = machine.pack(weights=source)
 
-    def _bind(
-        self,
-        x: Array,
-        out: Array,
-        residual: Array | None,
-        params: Array | None,
-        row_steps: Array | None,
-        window: Window | None,
-        last: Epilogue,
-    ) -> Kernel:
+    def _bind(self, call: LayerCall) -> Kernel:
+        x, out, residual, params, row_steps, window, last = call
         binder = Binder(self._isa)
         groups = self._groups if self._packed else 1
         values = {

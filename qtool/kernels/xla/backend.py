@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qtool.kernels.backend import Kernel, Layer
-from qtool.kernels.reference.backend import ReferenceBackend
+from qtool.kernels.backend import Backend
+from qtool.kernels.prepared import Kernel, PreparedLayer
 from qtool.kernels.signed import SignedWeights
 from qtool.kernels.specs import (
     Epilogue,
@@ -24,13 +24,13 @@ from qtool.kernels.specs import (
 from qtool.kernels.xla import floats, integer
 from qtool.kernels.xla.floats import narrow, single, widen
 from qtool.kernels.xla.layers import XlaLayer
-from qtool.kernels.xla.program import Op, Program
+from qtool.kernels.xla.program import Computation, Op
 from qtool.signature import Array
 
 _EXACT_UFUNCS = {np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum, np.sqrt}
 
 
-class XlaBackend(ReferenceBackend):
+class XlaBackend(Backend):
     """The reference checks every kernel's arguments, and looks embeddings up on the host."""
 
     name = "xla"
@@ -46,18 +46,18 @@ class XlaBackend(ReferenceBackend):
             places = list(run)
             ops = [op for i in places if isinstance(op := kernels[i].run, Op)]
             if ops:
-                program = Program(ops, [last_readers[i] - places[0] for i in places])
+                program = Computation(ops, [last_readers[i] - places[0] for i in places])
                 parts.append(Kernel("program_xla", program))
             else:
                 parts += [kernels[i] for i in places]
         return parts[0] if len(parts) == 1 else super().chain(parts)
 
-    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> Layer:
+    def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> PreparedLayer:
         return XlaLayer(self._device, x, SignedWeights(weights, None, 1), epilogue, None)
 
     def conv(
         self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
-    ) -> Layer:
+    ) -> PreparedLayer:
         return XlaLayer(self._device, x, SignedWeights(weights, window, groups), epilogue, window)
 
     def matmul(
@@ -85,11 +85,9 @@ class XlaBackend(ReferenceBackend):
     def copy(self, x: Array, out: Array) -> Kernel:
         host = super().copy(x, out)
         if x.dtype == out.dtype:
-            return self._kernel(host, out, lambda x: jnp.broadcast_to(x, out.shape), x)
+            return self._kernel(host, out, lambda x: x, x)
         if x.dtype.kind in "biu" and (out.dtype.kind in "biu" or out.dtype == np.float32):
-            return self._kernel(
-                host, out, lambda x: jnp.broadcast_to(x.astype(out.dtype), out.shape), x
-            )
+            return self._kernel(host, out, lambda x: x.astype(out.dtype), x)
         return host  # XLA and NumPy cast floats differently out of range
 
     def ufunc(self, function: np.ufunc, operands: Sequence[Array], out: Array) -> Kernel:

@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qtool.kernels.backend import Kernel, Layer
+from qtool.kernels.prepared import Kernel, LayerCall, PreparedLayer
 from qtool.kernels.signed import SignedWeights
-from qtool.kernels.specs import Array, Epilogue, Quant, Window
+from qtool.kernels.specs import Epilogue, Quant, Window
 from qtool.kernels.xla import integer
 from qtool.kernels.xla.floats import constant, single
 from qtool.kernels.xla.program import Op
 
 
-class XlaLayer(Layer):
+class XlaLayer(PreparedLayer):
     def __init__(
         self,
         device: Any,
@@ -27,16 +27,8 @@ class XlaLayer(Layer):
         self._matrices = jax.device_put(weights.matrices.copy(), device)
         self._columns = weights.columns
 
-    def _bind(
-        self,
-        x: Array,
-        out: Array,
-        residual: Array | None,
-        params: Array | None,
-        row_steps: Array | None,
-        window: Window | None,
-        last: Epilogue,
-    ) -> Kernel:
+    def _bind(self, call: LayerCall) -> Kernel:
+        x, out, residual, params, row_steps, window, last = call
         columns, shape = self._columns, out.shape
 
         def compute(

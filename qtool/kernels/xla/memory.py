@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from qtool.kernels.specs import Array
 
 
-class Source(NamedTuple):
+class Contribution(NamedTuple):
     """A value that holds some or all of what a kernel reads."""
 
     slot: int
@@ -20,16 +20,18 @@ class Source(NamedTuple):
     """From the value, and what older sources gave, to the array that is read."""
 
 
-def find_sources(read: Array, writes: Sequence[tuple[int, Array]]) -> tuple[list[Source], bool]:
+def find_sources(
+    read: Array, writes: Sequence[tuple[int, Array]]
+) -> tuple[list[Contribution], bool]:
     """The writes that `read` sees, oldest first, and whether they cover all of it."""
-    sources: list[Source] = []
+    sources: list[Contribution] = []
     missing: Any = np.True_
     for slot, written in reversed(writes):
         if written.dtype != read.dtype or not np.may_share_memory(read, written):
             continue
         if _is_dense(read) and _is_dense(written) and byte_bounds(read) == byte_bounds(written):
-            return [Source(slot, _rearranged(read, written)), *sources], True
-        sources.insert(0, Source(slot, _gathered(read, written)))
+            return [Contribution(slot, _rearranged(read, written)), *sources], True
+        sources.insert(0, Contribution(slot, _gathered(read, written)))
         (start, end), (low, high) = byte_bounds(read), byte_bounds(written)
         if _is_dense(written) and low <= start and end <= high:
             return sources, True

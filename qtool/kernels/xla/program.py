@@ -11,7 +11,7 @@ import numpy as np
 
 from qtool.errors import QtoolError, brief
 from qtool.kernels.specs import Array
-from qtool.kernels.xla.memory import Source, find_sources
+from qtool.kernels.xla.memory import Contribution, find_sources
 
 # Stops XLA from recomputing a whole chain of kernels inside each of its readers.
 _barrier: Callable[[Any], Any] = jax.lax.optimization_barrier
@@ -31,17 +31,17 @@ class Op:
         self._alone()
 
     @functools.cached_property
-    def _alone(self) -> "Program":
-        return Program([self], [1])
+    def _alone(self) -> "Computation":
+        return Computation([self], [1])
 
 
-class Program:
+class Computation:
     def __init__(self, ops: Sequence[Op], last_readers: Sequence[int]) -> None:
         """An op's outputs return to the host if its last reader is past the end of `ops`."""
         self._device, self._weights = ops[0].device, [list(op.weights) for op in ops]
         self._uploads: dict[int, Array] = {}
         self._downloads: list[tuple[int, Array]] = []
-        self._steps: list[tuple[Callable[..., Any], list[list[Source]], list[int]]] = []
+        self._steps: list[tuple[Callable[..., Any], list[list[Contribution]], list[int]]] = []
         self._slots = itertools.count()
         live: list[tuple[int, int, Array]] = []
         for index, (op, last) in enumerate(zip(ops, last_readers, strict=True)):
@@ -69,18 +69,18 @@ class Program:
         for (_, out), result in zip(self._downloads, results, strict=True):
             np.copyto(out, result, casting="no")
 
-    def _sources(self, read: Array, writes: Sequence[tuple[int, Array]]) -> list[Source]:
+    def _sources(self, read: Array, writes: Sequence[tuple[int, Array]]) -> list[Contribution]:
         sources, covered = find_sources(read, writes)
         if covered:
             return sources
         slot = next(self._slots)
         self._uploads[slot] = read
-        return [Source(slot, lambda value, _: value), *sources]
+        return [Contribution(slot, lambda value, _: value), *sources]
 
     def _trace(self, uploads: dict[int, jax.Array], weights: list[list[jax.Array]]) -> list[Any]:
         values = dict(uploads)
 
-        def read(sources: list[Source]) -> jax.Array | None:
+        def read(sources: list[Contribution]) -> jax.Array | None:
             found = None
             for slot, take in sources:
                 found = take(values[slot], found)

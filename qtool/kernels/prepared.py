@@ -1,0 +1,78 @@
+"""What a backend hands back: a kernel that is ready to run, and a layer to bind one from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from qtool.kernels import checks
+from qtool.kernels.specs import Epilogue, Quant, Window
+from qtool.signature import Array
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An operation bound to its arrays. In a hot loop, call `run` itself."""
+
+    name: str
+    run: Callable[[], object]
+
+    def __call__(self) -> None:
+        self.run()
+
+
+def run_all(steps: Sequence[Callable[[], object]]) -> None:
+    for step in steps:
+        step()
+
+
+class LayerCall(NamedTuple):
+    """The arguments of `bind` once they are checked, with the window and epilogue that hold."""
+
+    x: Array
+    out: Array
+    residual: Array | None
+    params: Array | None
+    row_steps: Array | None
+    window: Window | None
+    epilogue: Epilogue
+
+
+class PreparedLayer(ABC):
+    """A GEMM or a convolution whose weights are packed."""
+
+    def __init__(
+        self, x: Quant, channels: tuple[int, int], epilogue: Epilogue, window: Window | None
+    ) -> None:
+        """`channels` are the input's and the output's."""
+        self._input, self._channels, self._epilogue, self._window = x, channels, epilogue, window
+
+    def bind(
+        self,
+        x: Array,
+        out: Array,
+        *,
+        residual: Array | None = None,
+        params: Array | None = None,
+        row_steps: Array | None = None,
+        pads: tuple[int, ...] | None = None,
+        epilogue: Epilogue | None = None,
+    ) -> Kernel:
+        """A GEMM maps [..., K] to [..., N], a convolution [batch, *spatial, C] to [batch, ..., N].
+
+        `residual` has the shape of `out`. `params` is the float32 pair (scale, zero point) that
+        `dynamic_quantize` writes: it is read on every call and replaces the prepared input's.
+        `row_steps` is what `quantize_rows` writes, for a float epilogue.
+        `pads` and `epilogue` replace the prepared ones, where they depend on the shape.
+        """
+        last = epilogue or self._epilogue
+        window = replace(self._window, pads=pads) if self._window and pads else self._window
+        checks.expect_type("input", x, self._input.dtype)
+        checks.check_output(out, checks.layer_shape(x, *self._channels, window), last, residual)
+        if row_steps is not None:
+            checks.check_row_steps(row_steps, out, last)
+        return self._bind(LayerCall(x, out, residual, params, row_steps, window, last))
+
+    @abstractmethod
+    def _bind(self, call: LayerCall) -> Kernel:
+        """The backend's own part of `bind`."""
