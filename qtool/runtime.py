@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from qtool.errors import QtoolError, brief, raise_if_out_of_memory
-from qtool.resources import ALL_CORES, Resources
+from qtool.resources import ALL_CORES, Device, Resources
 from qtool.signature import Array
 
 _CUDA = "CUDAExecutionProvider"
@@ -26,11 +26,9 @@ def gpu_problem() -> str | None:
     return f"This ONNX Runtime is built without CUDA. For an NVIDIA GPU, run: {_GPU_FIX}"
 
 
-def _providers(device: str) -> list[Any]:
+def _providers(device: Device) -> list[Any]:
     if device == "cpu":
         return ["CPUExecutionProvider"]
-    if device != "gpu":
-        raise QtoolError(f"There is no device {device!r}; choose cpu or gpu.")
     if problem := gpu_problem():
         raise QtoolError(problem)
     ort.preload_dlls()

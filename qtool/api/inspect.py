@@ -7,12 +7,12 @@ from pathlib import Path
 
 from qtool.api.quantize import preview
 from qtool.data.conform import is_attention_mask
-from qtool.engine.source import inlined_copy
 from qtool.errors import QtoolError
 from qtool.evaluation.portability import Finding, portability, saturating_channels
 from qtool.graph import ort_fusion
 from qtool.graph.load import ModelFile, load_model, tensors_of
 from qtool.graph.operators import COUNTED_OPS, INTEGER_OPS
+from qtool.graph.passes.flatten import inline_functions
 from qtool.notices import warn
 from qtool.resources import ALL_CORES, Resources
 from qtool.signature import TensorSpec
@@ -77,7 +77,8 @@ class Inspection:
 def inspect(path: Path, resources: Resources = ALL_CORES) -> Inspection:
     file = load_model(path)
     needs_feeds = _lacks_batch_axis(file.inputs)
-    operators = Counter(node.op_type for node in inlined_copy(file.model).graph.all_nodes())
+    nodes = inline_functions(file.model.clone()).graph.all_nodes()
+    operators = Counter(node.op_type for node in nodes)
     layers = _layers(file, resources) if file.is_quantized else []
     saturating = [layer.name for layer in layers if layer.saturating_channels]
     return Inspection(
@@ -143,7 +144,7 @@ def _planned(file: ModelFile) -> list[PreviewedLayer]:
 
 
 def _layers(file: ModelFile, resources: Resources) -> list[QuantizedLayer]:
-    model = inlined_copy(file.model)
+    model = inline_functions(file.model.clone())
     marked = ort_fusion.mark(model)
     try:
         kernels, unknown = ort_fusion.kernels_by_mark(model, resources), "merged or removed"

@@ -14,7 +14,7 @@ from qtool.data.npy import stored_arrays
 from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
 from qtool.errors import QtoolError, brief
-from qtool.signature import Array, TensorSpec
+from qtool.signature import Array, TensorSpec, fits
 
 TEST_DATA_INPUT = re.compile(r"(?:(test_data_set_\d+)/)?input_\d+\.pb")
 
@@ -48,7 +48,7 @@ def whole_call(arrays: Mapping[str, Array], request: ReadRequest, name: str, whe
     keys = conform.keys_for(request.inputs, arrays, where)
     feeds = {input_name: arrays[key] for input_name, key in keys.items()}
     for spec in request.inputs:
-        if not conform.fits(shape := feeds[spec.name].shape, spec.shape):
+        if not fits(shape := feeds[spec.name].shape, spec.shape):
             raise conform.wrong_shape(spec, shape, where, "A whole call must match it exactly.")
     labels = arrays.get("labels") if request.with_labels else None
     if labels is not None:

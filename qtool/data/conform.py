@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qtool.errors import QtoolError, suggestion
-from qtool.signature import Array, Dimension, TensorSpec
+from qtool.signature import Array, TensorSpec, fits
 
 FEEDS_HINT = "For a model with scalar or state inputs, save one file a call and pass --feeds."
 
@@ -30,13 +30,6 @@ def keys_for(inputs: Sequence[TensorSpec], keys: Collection[str], where: str) ->
                 f"Save an .npz with the keys {listing(names)}."
             )
     return {spec.name: spec.name for spec in inputs}
-
-
-def fits(shape: Sequence[int], wanted: Sequence[Dimension] | None) -> bool:
-    return wanted is None or (
-        len(shape) == len(wanted)
-        and all(not isinstance(w, int) or w == s for s, w in zip(shape, wanted, strict=True))
-    )
 
 
 def fixed_batch_size(inputs: Sequence[TensorSpec]) -> int | None:

@@ -8,7 +8,7 @@ from qtool.data import labels
 from qtool.data.conform import listing
 from qtool.data.numbers import is_number
 from qtool.data.request import ReadRequest
-from qtool.data.table import Table
+from qtool.data.table import DataTable
 from qtool.data.textfiles import folded
 from qtool.errors import QtoolError
 from qtool.notices import warn
@@ -16,7 +16,7 @@ from qtool.signature import TensorSpec
 
 
 class Features:
-    def __init__(self, table: Table, request: ReadRequest) -> None:
+    def __init__(self, table: DataTable, request: ReadRequest) -> None:
         self._table, self._request = table, request
         self._rows = list(islice(table.rows(), 100))
         self._wanted = [math.prod(sample_shape(spec)) for spec in request.inputs]

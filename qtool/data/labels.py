@@ -10,7 +10,7 @@ from qtool.data.classes import Classes, known_classes
 from qtool.data.conform import listing
 from qtool.data.numbers import is_number, required_number
 from qtool.data.request import ReadRequest
-from qtool.data.table import Table
+from qtool.data.table import DataTable
 from qtool.errors import QtoolError
 from qtool.signature import Array
 
@@ -31,7 +31,7 @@ def label_names(request: ReadRequest) -> list[str]:
     return [*LABEL_NAMES, *POSSIBLE_LABEL_NAMES, *filter(None, [request.options.label_column])]
 
 
-def label_column(table: Table, request: ReadRequest, names: Iterable[str]) -> int | None:
+def label_column(table: DataTable, request: ReadRequest, names: Iterable[str]) -> int | None:
     """A --label-column may be missing from data that needs no labels, such as calibration's."""
     given = request.options.label_column
     if given is None:
@@ -41,7 +41,7 @@ def label_column(table: Table, request: ReadRequest, names: Iterable[str]) -> in
     return table.find([given])
 
 
-def read_labels(table: Table, column: int, request: ReadRequest) -> Labels:
+def read_labels(table: DataTable, column: int, request: ReadRequest) -> Labels:
     if column in table.nested:
         raise QtoolError(
             f"The labels in {table.path} are lists or objects. Give one label a row, save them "
@@ -54,7 +54,7 @@ def read_labels(table: Table, column: int, request: ReadRequest) -> Labels:
     return Labels(values, classes, inferred)
 
 
-def _values(table: Table, column: int, request: ReadRequest) -> tuple[Array, Classes | None]:
+def _values(table: DataTable, column: int, request: ReadRequest) -> tuple[Array, Classes | None]:
     cells = []
     first_seen: dict[str, str] = {}
     for row in table.rows():

@@ -17,7 +17,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES)
 _TOTAL_NAMES = ("total", "totals", "grand_total", "sum")
 
 
-class Table:
+class DataTable:
     """A header, which may be missing, and rows that are read again on each pass."""
 
     def __init__(

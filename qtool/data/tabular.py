@@ -13,7 +13,7 @@ from qtool.data.features import Features, is_list, items_of, sample_shape, takes
 from qtool.data.numbers import is_number, parse_number, required_number
 from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
-from qtool.data.table import Table
+from qtool.data.table import DataTable
 from qtool.errors import QtoolError
 from qtool.signature import Array, TensorSpec
 
@@ -24,7 +24,7 @@ class TabularReader(Reader):
         self.files = (path,)
         names = [*labels.label_names(request), *(request.options.columns or ())]
         names += [*request.known.features, *(spec.name for spec in request.inputs)]
-        table = self._table = Table(path, request.options, names, _is_value)
+        table = self._table = DataTable(path, request.options, names, _is_value)
         features = Features(table, request)
         self._columns, self._sizes = features.by_input, features.sizes
         numeric = [c for s, columns in self._columns.items() if not takes_text(s) for c in columns]

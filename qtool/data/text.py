@@ -11,7 +11,7 @@ from qtool.data import labels
 from qtool.data.dataset import Batch
 from qtool.data.request import ReadRequest
 from qtool.data.stream import Reader
-from qtool.data.table import TABLE_SUFFIXES, Table
+from qtool.data.table import TABLE_SUFFIXES, DataTable
 from qtool.data.textfiles import folded, numbered_lines
 from qtool.data.tokenizer import TextEncoder
 from qtool.errors import QtoolError
@@ -120,13 +120,13 @@ class TextReader(Reader):
         return longest
 
 
-def _open_table(path: Path, request: ReadRequest) -> tuple[Table | None, list[int], int | None]:
+def _open_table(path: Path, request: ReadRequest) -> tuple[DataTable | None, list[int], int | None]:
     """The table, its text columns and its label column."""
     given = request.options.columns or ()
     if path.suffix.lower() not in TABLE_SUFFIXES and not given:
         return None, [], None
     names = [*_SINGLE_NAMES, *_PAIR_HALVES, *labels.label_names(request), *given]
-    table = Table(path, request.options, names)
+    table = DataTable(path, request.options, names)
     label = labels.label_column(table, request, labels.label_names(request))
     columns = [table.column(name, "--columns") for name in given] or _text_columns(table, label)
     if not 1 <= len(columns) <= 2:
@@ -143,7 +143,7 @@ def _open_table(path: Path, request: ReadRequest) -> tuple[Table | None, list[in
     return table, columns, None if is_text else label
 
 
-def _text_columns(table: Table, label: int | None) -> list[int]:
+def _text_columns(table: DataTable, label: int | None) -> list[int]:
     for names in (*_PAIR_NAMES, *((name,) for name in _SINGLE_NAMES)):
         columns = [column for name in names if (column := table.find([name])) is not None]
         if len(columns) == len(names):

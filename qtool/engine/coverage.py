@@ -21,7 +21,7 @@ class LayerWork(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Coverage:
+class WorkCount:
     """The work of all runs so far, attention products and float islands included."""
 
     layers: tuple[LayerWork, ...]
@@ -66,11 +66,11 @@ class CoverageCounter:
         if len(runs) > _TALLIED_SHAPES:
             self._threads[thread] = Counter(), _total(runs, settled)
 
-    def coverage(self) -> Coverage:
+    def coverage(self) -> WorkCount:
         totals: Counter[LayerWork] = Counter()
         for runs, settled in list(self._threads.values()):
             totals.update(_total(runs, settled))
-        return Coverage(tuple(layer._replace(macs=macs) for layer, macs in totals.items()))
+        return WorkCount(tuple(layer._replace(macs=macs) for layer, macs in totals.items()))
 
 
 def _total(runs: Counter[Work], settled: Counter[LayerWork]) -> Counter[LayerWork]:

@@ -11,7 +11,7 @@ from qtool.engine.rewrites.codes import MOVES
 from qtool.errors import QtoolError, brief, suggestion
 from qtool.kernels import Quant
 from qtool.kernels.qtensor import QTensor
-from qtool.signature import Array, TensorSpec
+from qtool.signature import Array, TensorSpec, fits
 
 
 def input_quant(graph: Graph, name: str) -> Quant | None:
@@ -64,10 +64,7 @@ def _checked(value: Any, spec: TensorSpec, quant: Quant | None) -> Any:
         if quant and value.dtype.kind == "f":
             fix = "Give codes, or a qtool.QTensor: QTensor.quantize makes one."
         raise QtoolError(f"The input {spec} was given {value.dtype} data. {fix}")
-    if spec.shape is not None and (
-        value.ndim != len(spec.shape)
-        or any(isinstance(d, int) and d != n for d, n in zip(spec.shape, value.shape, strict=True))
-    ):
+    if not fits(value.shape, spec.shape):
         raise QtoolError(f"The input {spec} was given the shape {list(value.shape)}.")
     return value
 

@@ -29,7 +29,7 @@ def fuse(lowered: Lowered) -> None:
     """An extended step takes the later one's place, where all its new inputs are ready."""
     _drop_unused(lowered)
     readers = Counter(buffer for step in lowered.steps for buffer in step.reads)
-    readers.update(_returned(lowered))
+    readers.update(lowered.returned)
     makers: dict[int, Step] = {}
     order: dict[Step, None] = {}
     for step in lowered.steps:
@@ -69,12 +69,8 @@ def _without_copies(lowered: Lowered, steps: list[Step], readers: Counter[int]) 
     return kept
 
 
-def _returned(lowered: Lowered) -> list[int]:
-    return [value.buffer for value in lowered.outputs.values() if isinstance(value, View)]
-
-
 def _drop_unused(lowered: Lowered) -> None:
-    needed, kept = set(_returned(lowered)), []
+    needed, kept = set(lowered.returned), []
     for step in reversed(lowered.steps):
         empty = not any(view.size for view in step.outputs.values())
         if not empty and not needed.isdisjoint(step.writes):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -66,8 +66,11 @@ class Node:
 class Graph:
     """Nodes in running order. A rewrite replaces the producer of a tensor with `define`."""
 
-    def __init__(self, inputs: Sequence[str], outputs: Sequence[str], opset: int) -> None:
-        self.inputs, self.outputs, self.opset = list(inputs), list(outputs), opset
+    def __init__(
+        self, inputs: Sequence[str], outputs: Sequence[str], opsets: Mapping[str, int]
+    ) -> None:
+        self.inputs, self.outputs = list(inputs), list(outputs)
+        self.opsets, self.opset = opsets, opsets.get("", 1)
         self.nodes: list[Node] = []
         self.constants: dict[str, Array | Stored] = {}
         self.declared: dict[str, TensorSpec] = {}

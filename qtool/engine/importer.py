@@ -1,26 +1,45 @@
 """From ONNX's messages to the engine's graph."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from qtool.engine.graph import Graph, Node, Stored
+from qtool.graph.passes.flatten import inline_functions
 from qtool.signature import Array, TensorSpec
 
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
 
 
+def import_model(model: ir.Model) -> Graph:
+    """Its weights are left where they are until they are needed."""
+    graph = (inline_functions(model.clone()) if model.functions else model).graph
+    proto = onnx.GraphProto(
+        node=map(ir.serde.serialize_node, graph),
+        input=map(ir.serde.serialize_value, graph.inputs),
+        output=map(ir.serde.serialize_value, graph.outputs),
+    )
+    stored = {
+        name: Stored(tuple(tensor.shape.numpy()), tensor.dtype.numpy(), tensor.numpy)
+        for name, value in graph.initializers.items()
+        if (tensor := value.const_value) is not None
+    }
+    opsets = {"" if name == "ai.onnx" else name: n for name, n in graph.opset_imports.items()}
+    return import_graph(proto, opsets, stored)
+
+
 def import_graph(
-    source: onnx.GraphProto, opset: int, stored: Mapping[str, Stored] | None = None
+    source: onnx.GraphProto, opsets: Mapping[str, int], stored: Mapping[str, Stored] | None = None
 ) -> Graph:
     constants: dict[str, Array | Stored] = {t.name: _stored(t) for t in source.initializer}
     constants.update(stored or {})
     fed = [value.name for value in source.input if value.name not in constants]
-    graph = Graph(fed, [value.name for value in source.output], opset)
+    graph = Graph(fed, [value.name for value in source.output], opsets)
     graph.constants = constants
     for value in (*source.output, *source.input):
         if value.HasField("type"):
@@ -50,13 +69,6 @@ def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:
 
 def bodies_of(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
     return {a.name: a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH}
-
-
-def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for body in bodies_of(node).values():
-            yield from all_nodes(body)
 
 
 def _captured_by(body: onnx.GraphProto) -> list[str]:

@@ -82,7 +82,7 @@ class Island:
             return []
 
     def _build(self, graph: Graph, nodes: Sequence[Node], constants: list[str]) -> onnx.ModelProto:
-        opsets = {"com.microsoft": 1, **self._context.opsets}
+        opsets = {"com.microsoft": 1, **graph.opsets}
         model = onnx.ModelProto(
             ir_version=10, opset_import=[helper.make_opsetid(*pair) for pair in opsets.items()]
         )

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from qtool.engine.coverage import LayerWork
@@ -62,9 +61,8 @@ def measure_work(
     for name in dict.fromkeys(name for node in counted for name in node.tensors):
         graph.node.append(helper.make_node("Shape", [name], [f"{name}~shape"]))
         graph.output.add(name=f"{name}~shape")
-    options = ort.SessionOptions()  # folding would make all the zero weights at once
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    shapes = open_session(model, options=options).run(feeds)
+    # Folding would make all the zero weights at once.
+    shapes = open_session(model, optimise=False).run(feeds)
     return [
         LayerWork(
             node.name,

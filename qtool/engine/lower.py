@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from qtool.engine.graph import Graph, Node
-from qtool.engine.ops import codes, copies, glue, products, transformer, views  # noqa: F401
-from qtool.engine.ops.pooling import POOLS, lower_pooling
-from qtool.engine.ops.registry import OPERATORS, Lower
+from qtool.engine.ops import codes, copies, glue, pooling, products, transformer, views  # noqa: F401
+from qtool.engine.ops.registry import OPERATORS
 from qtool.engine.steps import Builder
 from qtool.engine.view import Value
 
@@ -27,8 +26,7 @@ def lower_nodes(builder: Builder, nodes: Iterable[Node], values: dict[str, Value
         for node in nodes:
             builder.node_name = node.name
             operands = [values[name] if name else None for name in node.inputs]
-            lower: Lower = lower_pooling if node.op in POOLS else OPERATORS[node.op].lower
-            results = lower(builder, node, *operands)
+            results = OPERATORS[node.op].lower(builder, node, *operands)
             if isinstance(results, list):
                 values.update(zip(node.outputs, results, strict=False))
             else:

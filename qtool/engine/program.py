@@ -9,12 +9,13 @@ import onnx
 
 from qtool.engine.control import Control
 from qtool.engine.graph import Graph, Node
-from qtool.engine.importer import all_nodes, bodies_of, import_graph, spec_of
+from qtool.engine.importer import bodies_of, import_graph, spec_of
 from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
 from qtool.engine.rewrites import codes, fold, products, rows, transformer
 from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op, standardise
 from qtool.engine.stage import SessionContext, Stage, Timing
+from qtool.graph.validate import all_nodes
 from qtool.kernels import Backend
 
 
@@ -107,7 +108,7 @@ def _open_bodies(graph: Graph, node: Node, context: SessionContext) -> None:
     from qtool.graph.operators import COUNTED_OPS
 
     sources = bodies_of(node.origin)
-    inner = {n.op_type for body in sources.values() for n in all_nodes(body)}
+    inner = {n.op_type for body in sources.values() for n in all_nodes(body.node)}
     if inner.isdisjoint(COUNTED_OPS) and not any(map(is_quantized_op, inner)):
         return
     bodies, attrs = {}, dict(node.attrs)
@@ -124,7 +125,7 @@ def _open_bodies(graph: Graph, node: Node, context: SessionContext) -> None:
 
 def import_body(outer: Graph, node: Node, source: onnx.GraphProto) -> Graph:
     """An outer Dequantize is repeated inside, where it can join the layer that reads it."""
-    body = import_graph(source, outer.opset)
+    body = import_graph(source, outer.opsets)
     pending = list(node.captures)
     while pending:
         name = pending.pop()

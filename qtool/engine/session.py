@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from qtool.engine.blame import EngineBug, blame
-from qtool.engine.coverage import Coverage, CoverageCounter
+from qtool.engine.coverage import CoverageCounter, WorkCount
 from qtool.engine.feeds import checked_feeds, input_quant
+from qtool.engine.graph import Graph
+from qtool.engine.importer import import_model
 from qtool.engine.program import Program
-from qtool.engine.source import Source, source_of
 from qtool.engine.stage import SessionContext, Timing
 from qtool.files import StrPath
 from qtool.graph.load import ModelFile, load_model
@@ -62,7 +63,7 @@ class Session:
         self._model = file.model if file is model else file.path.absolute()
         self._program: Program | Exception
         try:
-            self._load(source_of(file.model), kernels)
+            self._load(import_model(file.model), kernels)
         except Exception as error:
             # ONNX Runtime notices weights that do not fit their layer only when it runs the
             # layer. So if it loads the model, the first inputs must decide whose fault this is.
@@ -80,17 +81,14 @@ class Session:
             model, resources.threads, backend, device=resources.device, op_libraries=libraries
         )
 
-    def _load(self, source: Source, kernels: Backend) -> None:
-        graph = source.graph()
+    def _load(self, graph: Graph, kernels: Backend) -> None:
         graph.fixed = {spec.name for spec in self.inputs if spec.dtype is not None}
         self._quants = {
             spec.name: input_quant(graph, spec.name)
             for spec in self.inputs
             if spec.dtype in (np.uint8, np.int8)
         }
-        self._program = Program(
-            graph, SessionContext(kernels, source.opsets, self._resources, self._counter)
-        )
+        self._program = Program(graph, SessionContext(kernels, self._resources, self._counter))
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Outputs by name. An 8-bit input takes its codes, or a `QTensor` with any parameters."""
@@ -102,7 +100,7 @@ class Session:
         self._run(feeds, timings)
         return timings
 
-    def coverage(self) -> Coverage:
+    def coverage(self) -> WorkCount:
         """Which layers ran where, over the runs so far."""
         return self._counter.coverage()
 

@@ -1,6 +1,5 @@
 """What the parts of a program have in common."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -23,7 +22,6 @@ class SessionContext:
     """What every stage of one session shares."""
 
     backend: Backend
-    opsets: Mapping[str, int]
     resources: Resources
     """For the float parts, which run in ONNX Runtime."""
     counter: CoverageCounter

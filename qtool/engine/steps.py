@@ -54,6 +54,10 @@ class Lowered:
     outputs: dict[str, Value] = field(default_factory=dict)
     work: KnownWork = field(default_factory=KnownWork)
 
+    @property
+    def returned(self) -> list[int]:
+        return [value.buffer for value in self.outputs.values() if isinstance(value, View)]
+
     def covers(self, view: View) -> bool:
         """Whether the view is its whole buffer, in order."""
         size = view.size * view.dtype.itemsize
@@ -64,10 +68,7 @@ class Lowered:
         last: dict[int, int] = {}
         for index, step in enumerate(self.steps):
             last.update(dict.fromkeys(step.reads + step.writes, index))
-        for value in self.outputs.values():
-            if isinstance(value, View):
-                last[value.buffer] = len(self.steps)
-        return last
+        return last | dict.fromkeys(self.returned, len(self.steps))
 
 
 class Builder:

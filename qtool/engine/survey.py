@@ -8,13 +8,12 @@ import onnx_ir as ir
 
 from qtool.engine.blame import blame
 from qtool.engine.graph import Graph
-from qtool.engine.importer import bodies_of
+from qtool.engine.importer import bodies_of, import_model
 from qtool.engine.ops.products import PRODUCTS, Operands
 from qtool.engine.program import find_products, import_body
 from qtool.engine.rewrites.codes import fuse_embeddings
 from qtool.engine.rewrites.dialects import DEQUANTIZE, standardise
 from qtool.engine.rewrites.fold import fold_constants
-from qtool.engine.source import source_of
 from qtool.kernels import get_backend
 from qtool.signature import Array
 
@@ -28,7 +27,7 @@ class IntegerLayer(NamedTuple):
 def integer_layers(model: ir.Model) -> Iterator[IntegerLayer]:
     """The layers that the engine would run on int8 kernels."""
     try:
-        yield from _layers(source_of(model).graph())
+        yield from _layers(import_model(model))
     except Exception as error:
         blame(error, model)
 
@@ -40,7 +39,7 @@ def decoded_graph(model: ir.Model) -> Graph:
     """
     backend = get_backend("reference")
     try:
-        graph = source_of(model).graph()
+        graph = import_model(model)
         fold_constants(graph, backend)
         standardise(graph)
         fuse_embeddings(graph)  # before a Dequantize moves away from its Gather

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.evaluation.samples import Sample
+from qtool.graph.edit import bodies_of
 from qtool.graph.load import spec_of
 from qtool.graph.operators import INTERVAL_KEEPING_OPS, Channels, op_types, operator_of
 from qtool.graph.query import attribute, is_constant, is_op, operand
@@ -147,9 +148,7 @@ def _is_list(value: ir.Value) -> bool:
             return True
         seen.add(node)
         waiting += filter(None, node.inputs)
-        for attribute_ in node.attributes.values():
-            if attribute_.type == ir.AttributeType.GRAPH:
-                waiting.extend(attribute_.as_graph().outputs)
+        waiting += (output for body in bodies_of(node) for output in body.outputs)
     return False
 
 

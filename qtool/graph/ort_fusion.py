@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import onnxruntime as ort
 
 from qtool.graph.query import attribute, constant, input_at, is_constant, is_op, producer
 from qtool.graph.save import open_in_ort
+from qtool.graph.validate import all_nodes
 from qtool.resources import Resources
 
 _BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
@@ -34,17 +34,8 @@ def kernels_by_mark(model: ir.Model, resources: Resources) -> dict[str, str]:
         options.optimized_model_filepath = path = str(Path(folder, "optimised.onnx"))
         config = {"session.optimized_model_external_initializers_file_name": "weights"}
         open_in_ort(model, options=options, config=config, resources=resources)
-        graph = onnx.load(path, load_external_data=False).graph
-    return {
-        found: node.op_type for node in _nodes(graph) for found in re.findall(r"<\d+>", node.name)
-    }
-
-
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for body in (a.g for a in node.attribute if a.HasField("g")):
-            yield from _nodes(body)
+        nodes = all_nodes(onnx.load(path, load_external_data=False).graph.node)
+    return {found: node.op_type for node in nodes for found in re.findall(r"<\d+>", node.name)}
 
 
 def why_float(node: ir.Node, kernel: str) -> str:

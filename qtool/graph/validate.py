@@ -41,7 +41,7 @@ def check_proto(model: onnx.ModelProto) -> None:
         _check_attributes(function.attribute_proto)
         _check_schemas(function.node, function.opset_import)
     _check_schemas(model.graph.node, model.opset_import)
-    for attribute in (a for node in _all_nodes(model.graph.node) for a in node.attribute):
+    for attribute in (a for node in all_nodes(model.graph.node) for a in node.attribute):
         if attribute.ref_attr_name:
             raise Unreadable(f"the attribute {attribute.name!r} refers to no function's")
 
@@ -50,7 +50,7 @@ def graphs_and_nodes(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], lis
     """At any depth, and in local functions too."""
     graphs = [model.graph, *(g for f in model.functions for g in _bodies(f.attribute_proto))]
     owners: list[onnx.GraphProto | onnx.FunctionProto] = [*graphs, *model.functions]
-    nodes = [node for owner in owners for node in _all_nodes(owner.node)]
+    nodes = [node for owner in owners for node in all_nodes(owner.node)]
     return [*graphs, *(body for node in nodes for body in _bodies(node.attribute))], nodes
 
 
@@ -136,11 +136,12 @@ def _bodies(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphPro
             yield attribute.g
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These, and the nodes of their bodies at any depth."""
     for node in nodes:
         yield node
         for body in _bodies(node.attribute):
-            yield from _all_nodes(body.node)
+            yield from all_nodes(body.node)
 
 
 def _check_graph(graph: onnx.GraphProto) -> None:
@@ -216,7 +217,7 @@ def _check_schemas(
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": version or 1}
     passed: set[Hashable] = set()
-    for node in _all_nodes(nodes):
+    for node in all_nodes(nodes):
         if node.domain not in STANDARD:
             continue
         if version is None:

@@ -87,7 +87,7 @@ def test_int8_operator(case, backend):
 
 def lowerable_graph(case):
     """The case's graph if the engine would take all of it, else None."""
-    graph = import_graph(case.model.graph, case.model.opset_import[0].version)
+    graph = import_graph(case.model.graph, {"": case.model.opset_import[0].version})
     types = [graph.dtype(name) for name in (*graph.inputs, *graph.outputs)]
     if len(graph.nodes) != 1 or not all(t is not None and is_plain(t) for t in types):
         return None
@@ -114,7 +114,7 @@ def test_float_operator(case, graph):
         if node.op in ELEMENTWISE:
             results.append([evaluate(node.op, node.attrs, *map(values.get, node.inputs))])
         if node.op not in SLOW:
-            context = SessionContext(get_backend(), {"": graph.opset}, (), CoverageCounter())
+            context = SessionContext(get_backend(), (), CoverageCounter())
             Region(graph, graph.nodes, graph.outputs, context).run(values, None)
             results.append([values[name] for name in graph.outputs])
     for result in results:

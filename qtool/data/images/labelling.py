@@ -17,7 +17,7 @@ from qtool.data.images.decode import IMAGE_SUFFIXES
 from qtool.data.labels import Labels
 from qtool.data.numbers import TRUTH_VALUES, is_number
 from qtool.data.request import ReadRequest
-from qtool.data.table import Table
+from qtool.data.table import DataTable
 from qtool.errors import QtoolError
 from qtool.notices import warn
 
@@ -82,7 +82,7 @@ def _from_table(path: Path, images: Sequence[str], request: ReadRequest) -> Labe
         return suffix_of(cell) in IMAGE_SUFFIXES or bool(finder.find(cell))
 
     names = [*_FILE_NAMES, *labels.label_names(request)]
-    table = Table(path, request.options, names, lambda cell: is_image(cell) or is_number(cell))
+    table = DataTable(path, request.options, names, lambda cell: is_image(cell) or is_number(cell))
     first = next(table.rows()).cells
     label = labels.label_column(table, request, labels.label_names(request))
     candidates = [c for c, cell in enumerate(first) if c != label and is_image(cell)]

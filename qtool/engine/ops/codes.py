@@ -1,4 +1,4 @@
-"""Operators on integer codes: to and from float, lookup, add, multiply, pooling, embeddings."""
+"""Operators on integer codes: to and from float, lookup, add, multiply, means, embeddings."""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,7 +9,6 @@ import numpy as np
 from qtool.engine.graph import Node
 from qtool.engine.ops.glue import reduced_axes
 from qtool.engine.ops.registry import axis_in, lowers
-from qtool.engine.ops.windows import window_of
 from qtool.engine.steps import Builder, memory_order
 from qtool.engine.view import Shape, Value, View, channels_last, inverse
 from qtool.kernels import Quant, Quantize, Window
@@ -136,27 +135,6 @@ def _binary(b: Builder, node: Node, left: Value, right: Value) -> Value:
     kernel = "add" if node.op == "qtool:Add" else "multiply"
     out = b.new(shape, node.attrs["out_quant"].dtype)
     return b.step(kernel, {"a": left, "b": right}, out, **node.attrs).transpose(inverse(order))
-
-
-def _pool(b: Builder, kernel: str, node: Node, x: Value, dtype: Any, **spec: Any) -> Value:
-    window = window_of(node.attrs, node.attrs["kernel_shape"], x.shape[2:])
-    out = b.new((x.shape[0], *window.output_shape(x.shape[2:]), x.shape[1]), dtype)
-    order = channels_last(x.ndim)
-    b.step(kernel, {"x": x.transpose(order)}, out, window=window, **spec)
-    return out.transpose(inverse(order))
-
-
-@lowers("qtool:MaxPool")
-def _max_pool(b: Builder, node: Node, x: Value) -> Value:
-    return _pool(b, "max_pool", node, x, x.dtype)
-
-
-@lowers("qtool:AveragePool")
-def _average_pool(b: Builder, node: Node, x: Value) -> Value:
-    quants = {name: node.attrs[name] for name in ("x_quant", "out_quant")}
-    padding = bool(node.attrs.get("count_include_pad"))
-    dtype = quants["out_quant"].dtype
-    return _pool(b, "average_pool", node, x, dtype, count_padding=padding, **quants)
 
 
 @lowers("qtool:Mean", known=[1])

@@ -1,18 +1,30 @@
 """Pooling windows placed as ONNX Runtime places them, since it computes the float reference."""
 
 from dataclasses import replace
+from typing import Any
 
 from qtool.engine.graph import Node
-from qtool.engine.ops.registry import OPERATORS
+from qtool.engine.ops.registry import lowers
 from qtool.engine.ops.views import sliced
 from qtool.engine.ops.windows import window_of
 from qtool.engine.steps import Builder
-from qtool.engine.view import Value
-
-POOLS = ("qtool:AveragePool", "qtool:MaxPool")
+from qtool.engine.view import Value, channels_last, inverse
 
 
-def lower_pooling(b: Builder, node: Node, x: Value) -> Value:
+@lowers("qtool:MaxPool")
+def _max_pool(b: Builder, node: Node, x: Value) -> Value:
+    return _pool(b, "max_pool", node, x, x.dtype)
+
+
+@lowers("qtool:AveragePool")
+def _average_pool(b: Builder, node: Node, x: Value) -> Value:
+    quants = {name: node.attrs[name] for name in ("x_quant", "out_quant")}
+    padding = bool(node.attrs.get("count_include_pad"))
+    dtype = quants["out_quant"].dtype
+    return _pool(b, "average_pool", node, x, dtype, count_padding=padding, **quants)
+
+
+def _pool(b: Builder, kernel: str, node: Node, x: Value, dtype: Any, **spec: Any) -> Value:
     window, mode = window_of(node.attrs, node.attrs["kernel_shape"]), node.attrs.get("auto_pad")
     rank, pads, counts = len(window.kernel), list(window.pads), []
     for axis, (taps, stride) in enumerate(zip(window.kernel, window.strides, strict=True)):
@@ -29,8 +41,8 @@ def lower_pooling(b: Builder, node: Node, x: Value) -> Value:
             after -= room
         pads[axis], pads[rank + axis] = max(before, 0), max(after, 0)
     if 0 in counts:
-        quant = node.attrs.get("out_quant")
-        return b.new((*x.shape[:2], *counts), quant.dtype if quant else x.dtype)
-    explicit = replace(node, attrs={**node.attrs, "auto_pad": "NOTSET", "pads": pads})
-    pooled: Value = OPERATORS[node.op].lower(b, explicit, x)
-    return pooled
+        return b.new((*x.shape[:2], *counts), dtype)
+    window, order = replace(window, pads=tuple(pads)), channels_last(x.ndim)
+    out = b.new((x.shape[0], *window.output_shape(x.shape[2:]), x.shape[1]), dtype)
+    b.step(kernel, {"x": x.transpose(order)}, out, window=window, **spec)
+    return out.transpose(inverse(order))

@@ -3,8 +3,9 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from qtool.errors import QtoolError, brief
+from qtool.errors import brief
 from qtool.graph.edit import Editor
+from qtool.graph.limits import OverLimit
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 
@@ -14,13 +15,7 @@ def flatten_graph(editor: Editor) -> None:
 
 
 def flatten(model: ir.Model) -> None:
-    if model.functions:
-        try:
-            common.InlinePass()(model)
-        except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
-            raise QtoolError(
-                f"The model's local functions cannot be inlined: {brief(error)}. Export it again."
-            ) from error
+    inline_functions(model)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
@@ -28,6 +23,17 @@ def flatten(model: ir.Model) -> None:
     _make_names_unique(Editor(model))
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.LiftSubgraphInitializersToMainGraphPass()(model)
+
+
+def inline_functions(model: ir.Model) -> ir.Model:
+    """In place. Give it `model.clone()`, which shares the weights, to keep the original."""
+    try:
+        return common.InlinePass()(model).model if model.functions else model
+    except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
+        raise OverLimit(
+            f"qtool cannot inline the model's local functions: {brief(error)}. "
+            "Export it without them."
+        ) from error
 
 
 def _make_names_unique(editor: Editor) -> None:
