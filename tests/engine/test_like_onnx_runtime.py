@@ -30,6 +30,19 @@ def test_same_pooling(op, mode, taps, stride, dilation):
     check(body, floats(1, 2, 12, 15), options={"atol": 1.1 * STEP, "fused": dilation == 1})
 
 
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 2), (1, 3), (1, 4), (1, 6), (2, 5), (3, 8)])
+def test_same_convolution(mode, groups, fused, taps, stride):
+    body = f"""k = DequantizeLinear (w, ws)
+        c = Conv <auto_pad = "{mode}", strides = {[stride] * 2}, group = {groups}> (d, k)
+        r = QuantizeLinear (c, s, z)  y = DequantizeLinear (r, s, z)"""
+    w = np.random.default_rng(0).integers(-60, 60, (2, 2 // groups, taps, taps), np.int8)
+    options = {"atol": 1.1 * STEP, "fused": fused}
+    check(body, floats(1, 2, 24, 15), options=options, w=w, ws=0.01)
+
+
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
 @pytest.mark.parametrize("taps", [9, 10])
 def test_a_pooling_window_larger_than_the_image(op, taps):

@@ -11,7 +11,7 @@ from qtool.engine.graph import Node
 from qtool.engine.ops.codes import is_per_tensor, quant_from
 from qtool.engine.ops.registry import lowers
 from qtool.engine.ops.views import swap_last_axes
-from qtool.engine.ops.windows import window_of
+from qtool.engine.ops.windows import fitted, window_of
 from qtool.engine.steps import Builder
 from qtool.engine.view import Shape, Value, channels_last, inverse
 from qtool.kernels import Backend, Epilogue, IntegerWeights, PreparedLayer, Quant, ToFloat, ToInt32
@@ -96,7 +96,8 @@ def _conv(b: Builder, node: Node, *operands: Any) -> Value:
     filters, depth, *kernel = packed.weight_shape
     if x.ndim != len(kernel) + 2 or x.shape[1] != depth * node.attrs.get("group", 1):
         raise ValueError(f"{list(x.shape)} does not fit its weights, {list(packed.weight_shape)}")
-    window, order = window_of(node.attrs, kernel, x.shape[2:]), channels_last(x.ndim)
+    window, x = fitted(node.attrs, kernel, x)
+    order = channels_last(x.ndim)
     shape = (x.shape[0], *window.output_shape(x.shape[2:]), filters)
     out = _layer(b, node, packed, given, x.transpose(order), shape, pads=window.pads)
     return out.transpose(inverse(order))
