@@ -141,7 +141,7 @@ def atomic_folder(path: Path, check: Callable[[Path], object]) -> Iterator[Path]
         yield new
         for file in new.iterdir():
             _make_ready(file, path / file.name)
-        with folder_lock(path.parent), _uninterrupted():
+        with folder_lock(path.parent), uninterrupted():
             check(path)
             copy_permissions(path, new)
             with suppress(FileNotFoundError):
@@ -163,7 +163,7 @@ def scratch_folder(beside: Path) -> Iterator[Path]:
             folder.mkdir(_SCRATCH_MODE, parents=True)
             yield folder
     finally:
-        with _uninterrupted():
+        with uninterrupted():
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -172,7 +172,7 @@ def move_together(moves: Mapping[Path, Path]) -> None:
     for path, finished in moves.items():
         _check_replaceable(path)
         _make_ready(finished, path)
-    with _uninterrupted():
+    with uninterrupted():
         for path, finished in moves.items():
             _replace(finished, path)
 
@@ -268,7 +268,7 @@ def sha256_of(paths: Iterable[Path]) -> str:
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Ctrl-C and a polite kill take effect after the block."""
     arrived: list[int] = []
     try:

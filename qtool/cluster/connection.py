@@ -3,6 +3,8 @@
 import io
 import logging
 import secrets
+import signal
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +12,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from itertools import islice
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +25,7 @@ from qtool.cluster.worker import Copy, Job, Piece, run_share
 from qtool.data.dataset import Dataset
 from qtool.data.shares import shares_of
 from qtool.errors import QtoolError, brief
+from qtool.files import uninterrupted
 from qtool.graph.load import ModelFile
 from qtool.kernels.cpus import available_cpus
 
@@ -90,8 +94,9 @@ class Cluster(ExitStack):
         cpus = available_cpus()
         workers = min(max(cpus // (self._threads or 1), 1), _MAX_LOCAL_WORKERS)
         self._threads = self._threads or cpus // workers
-        cluster = local_cluster(workers)
-        self.callback(cluster.close)
+        with uninterrupted(), _ctrl_c_kept_from_children():  # Dask cannot close half a cluster
+            cluster = local_cluster(workers)
+            self.callback(uninterrupted()(cluster.close))
         return cluster
 
     def _job(self, start: Start[Any], models: Sequence[ModelFile], dataset: Dataset) -> Job:
@@ -204,6 +209,20 @@ def local_cluster(workers: int) -> LocalCluster:
             memory_limit=None,
             silence_logs=logging.CRITICAL,
         )
+
+
+@contextmanager
+def _ctrl_c_kept_from_children() -> Iterator[None]:
+    """A terminal sends it to the workers too, and each would print a traceback.
+
+    The threads and processes that start in the block inherit its mask, and keep it.
+    """
+    with ExitStack() as restore:
+        if sys.platform != "win32":
+            resource_tracker.ensure_running()  # left until later, its start would lift the mask
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
 
 
 class _AbsolutePaths(cloudpickle.Pickler):  # type: ignore[misc]

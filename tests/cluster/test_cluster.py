@@ -2,6 +2,9 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import dask.config
@@ -177,6 +180,25 @@ def test_local_starts_its_own_workers(data, alone, tmp_path, monkeypatch):
     monkeypatch.setattr(connection, "_MAX_LOCAL_WORKERS", 1)
     qtool.calibrate(FLOAT, data, tmp_path / "model.calib", cluster="local")
     assert (tmp_path / "model.calib").read_bytes() == (alone / "model.calib").read_bytes()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no process groups to signal")
+def test_ctrl_c_while_local_workers_start_prints_no_traceback(tmp_path):
+    started, preload = tmp_path / "started", tmp_path / "preload.py"
+    preload.write_text(
+        NO_PROBE.format(str(tmp_path / "probed"))
+        + f"import time\npathlib.Path({str(started)!r}).touch()\ntime.sleep(1)\n"
+    )
+    command = [sys.executable, "-m", "qtool", "calibrate", FLOAT, "--data", DATA, "-q"]
+    command += ["--cluster", "local", "--threads", "1024", "-o", tmp_path / "model.calib"]
+    env = {**os.environ, "DASK_DISTRIBUTED__WORKER__PRELOAD": repr([str(preload)])}
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, start_new_session=True) as run:
+        while run.poll() is None and not started.exists():
+            time.sleep(0.01)
+        os.killpg(run.pid, signal.SIGINT)  # as a terminal does
+        printed = run.communicate(timeout=120)[1]
+    assert (run.returncode, printed) == (130, b"Interrupted.\n")
+    assert not (tmp_path / "probed").exists()
 
 
 def test_a_cluster_without_workers_is_given_up(data, monkeypatch):
