@@ -1,5 +1,6 @@
 """Turn a float ONNX model into an int8 one, and prove what that cost."""
 
+import os
 from importlib import import_module
 
 TYPE_CHECKING = False  # this file runs before the program can handle Ctrl-C, so it must be quick
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from qtool.engine.session import Session
     from qtool.errors import QtoolError
     from qtool.kernels.qtensor import QTensor
+
+# ONNX Runtime would send its maker usage data. It reads this when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = ["QTensor", "QtoolError", "Session", "calibrate", "evaluate", "quantize"]

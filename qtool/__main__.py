@@ -9,8 +9,6 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         # Before and after a command there is nothing to clean up.
         signal.signal(signal.SIGINT, lambda number, frame: os._exit(128 + number))
-    # ONNX Runtime would send its maker usage data.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     _fill_closed_streams()
     try:
         _run()

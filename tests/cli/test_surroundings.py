@@ -185,6 +185,8 @@ def test_onnx_runtime_starts_without_telemetry(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
     watch = on_import("onnxruntime", "os._exit(40 + int(os.environ['ORT_DISABLE_TELEMETRY']))")
     assert program("inspect", "f.onnx", before=watch).returncode == 41
+    script = f"import os, sys\n{watch}\nimport qtool\nqtool.quantize"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 41
 
 
 @pytest.mark.parametrize("module", ["click", "qtool.cli.inspect", "numpy"])
