@@ -23,6 +23,7 @@ from qtool.signature import Array, TensorSpec
 
 _INLINE_BYTES = 4096
 _REMEMBERED_SHAPES = 256
+_MOST_AXES = 8
 _BUILT_IN_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.")
 # Whatever int8 is left for ONNX Runtime must neither saturate nor be applied to float inputs.
 _EXACT = {
@@ -107,7 +108,7 @@ class Island:
         for name in self._inputs:
             model.graph.input.append(_value_info(name, self._declared.get(name), feeds.get(name)))
             if not self._states_ranks and name not in self._declared:
-                _forget_rank(model.graph.input[-1])
+                _restate_shape(model.graph.input[-1], feeds.get(name))
         return model
 
     def _open(self, model: onnx.ModelProto, **settings: Any) -> OrtSession:
@@ -124,13 +125,17 @@ class Island:
             _inherited.append(self._sessions)
             self._sessions, self._process = {}, os.getpid()
         key = tuple(_kind_of(x) for name, x in feeds.items() if name not in self._declared)
+        if not self._states_ranks:
+            key += tuple(len(x) for x in feeds.values() if _is_sizes(x))
         if key not in self._sessions:
             try:
                 self._sessions[key] = self._open(self._typed(feeds), weights=self._weights)
             except QtoolError:
+                if not self._states_ranks:
+                    raise
                 # ONNX's shape inference takes some open sizes for zero, as in Resize and Attention.
                 self._states_ranks = False
-                self._sessions[key] = self._open(self._typed(feeds), weights=self._weights)
+                return self._session(feeds)
         return self._sessions[key]
 
     def _work_on(self, feeds: Mapping[str, Any]) -> "_Work":
@@ -180,9 +185,17 @@ def _value_info(name: str, declared: TensorSpec | None, value: Any) -> onnx.Valu
     return helper.make_tensor_value_info(name, code(value.dtype), [None] * value.ndim)
 
 
-def _forget_rank(info: onnx.ValueInfoProto) -> None:
-    if info.type.HasField("tensor_type"):
+def _restate_shape(info: onnx.ValueInfoProto, value: Any) -> None:
+    """A list of sizes gets its length, and any other tensor no shape at all."""
+    if _is_sizes(value):
+        info.type.tensor_type.shape.dim[0].dim_value = len(value)
+    elif info.type.HasField("tensor_type"):
         info.type.tensor_type.ClearField("shape")
+
+
+def _is_sizes(value: Any) -> bool:
+    is_vector = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.int64
+    return is_vector and len(value) <= _MOST_AXES
 
 
 def _unshared(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.engine.models import compare, floats, kernels_of, parse
+from tests.engine.models import compare, floats, kernels_of, open_session, oracle, parse
 
 STEP = 0.03
 
@@ -71,3 +71,19 @@ def test_attention_with_a_wholly_masked_row(hidden, causal):
     mask[0] = mask[2, 1] = hidden
     body = f"y = Attention <is_causal = {causal}> (d, d, d, mask)"
     check(body, floats(1, 2, 4, 8), 23, {"atol": 1e-2}, mask=mask)
+
+
+def test_a_resize_whose_sizes_come_partly_from_outside_its_island():
+    """As a vision transformer fits its positions to the image."""
+    text = """(float[N,3,H,W] x) => (float[N,3,H,W] y) {
+        q = QuantizeLinear(x, step) d = DequantizeLinear(q, step) s = Shape(d)
+        k = Slice(s, two, four) u = Conv(x, W) v = Shape(u) n = Slice(v, one, two)
+        shape = Concat<axis=0>(one, n, four, four) r = Reshape(grid, shape) t = Shape(r)
+        first = Slice(t, zero, two, zero) sizes = Concat<axis=0>(first, k)
+        y = Resize<mode="cubic">(r, "", "", sizes) }"""
+    constants = {"zero": [0], "one": [1], "two": [2], "four": [4], "step": STEP}
+    model = parse(text, grid=np.arange(48.0), W=np.ones((3, 3, 1, 1)), **constants)
+    feeds = {"x": np.random.default_rng(0).standard_normal((1, 3, 5, 6), np.float32)}
+    np.testing.assert_allclose(
+        open_session(model).run(feeds)["y"], oracle(model, feeds)["y"], atol=1e-5
+    )
