@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import dask.config
@@ -183,7 +184,7 @@ def test_local_starts_its_own_workers(data, alone, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no process groups to signal")
-def test_ctrl_c_while_local_workers_start_prints_no_traceback(tmp_path):
+def test_ctrl_c_while_local_workers_start_prints_no_traceback(tmp_path, request):
     started, preload = tmp_path / "started", tmp_path / "preload.py"
     preload.write_text(
         NO_PROBE.format(str(tmp_path / "probed"))
@@ -192,6 +193,9 @@ def test_ctrl_c_while_local_workers_start_prints_no_traceback(tmp_path):
     command = [sys.executable, "-m", "qtool", "calibrate", FLOAT, "--data", DATA, "-q"]
     command += ["--cluster", "local", "--threads", "1024", "-o", tmp_path / "model.calib"]
     env = {**os.environ, "DASK_DISTRIBUTED__WORKER__PRELOAD": repr([str(preload)])}
+    # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, start_new_session=True) as run:
         while run.poll() is None and not started.exists():
             time.sleep(0.01)
