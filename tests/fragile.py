@@ -3,6 +3,8 @@
 import numpy as np
 from onnx.helper import make_node
 
+from qtool.calibration.sensitivity import Sensitivities
+from qtool.cluster import passes
 from qtool.runtime import OrtSession
 from tests.evaluation.kit import save_model
 
@@ -51,6 +53,11 @@ def perceptron(path, fault=None, *, seed=0, names=LAYERS):
             value = f"{name}.tanh"
             nodes.append(make_node("Tanh", [result], [value]))
     return save_model(path, nodes, samples(1), {"y": np.zeros((1, CLASSES), np.float32)}, weights)
+
+
+def miss_the_fault(monkeypatch):
+    """Calibration measures no sensitivities, so that only a check can find the fragile layer."""
+    monkeypatch.setattr(passes, "measure_sensitivities", lambda *_: Sensitivities())
 
 
 def treatments(report):

@@ -2,11 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from statistics import median
-from typing import get_args
 
 import onnx_ir as ir
 
@@ -22,27 +21,29 @@ from qtool.evaluation.samples import draw
 from qtool.graph.load import ModelFile
 from qtool.measure.error import MAX_SQNR_DB
 from qtool.notices import warn
-from qtool.quantization.budget import Movable, Moves, Search
-from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit import emit
-from qtool.quantization.formats import Treatment
 from qtool.quantization.plan import Plan
-from qtool.quantization.planner import make_plan
-from qtool.quantization.selection import Overrides
+from qtool.quantization.planner import Decisions, Planner
+from qtool.quantization.search.choices import Cost
+from qtool.quantization.search.ladder import Rung
+from qtool.quantization.search.limits import AIMED_SQNR_DB, Limits
 from qtool.quantization.sensitivity.simulation import Sensitivity, Simulation
 from qtool.report.schema import Budget, MovedLayer, Quantization
 from qtool.report.tables import treatment_name
-from qtool.report.wording import plural, quantity
+from qtool.report.wording import quantity
 
 MIN_SAMPLES = 4
 
 # The most that a search uses: SQNR settles early, a count of answers late.
 _SQNR_SAMPLES, _METRIC_SAMPLES = 64, 1024
 _RANKING_SAMPLES = 16
+_MOST_SIMULATED = 128  # layers, with no budget: the time grows with the square of their number
 _LEAST_MARGIN_DB, _MOST_MARGIN_DB = 0.5, 3.0
 _CALIBRATION_LEAD_DB = 0.5  # ranges and biases were fitted to those samples
 # What a choice must gain where the default passes on the search's samples by luck.
 _SQNR_STEP_DB, _METRIC_STEP_DB = 1.0, 3.0
+
+_SIZE_MARGIN = 0.995
 
 _log = logging.getLogger("qtool")
 
@@ -64,7 +65,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Found:
-    overrides: Overrides
+    decisions: Decisions
     samples_searched: int
     unseen: Dataset
     """Where the verdict is measured: the search used none of these samples."""
@@ -89,11 +90,31 @@ def is_budget(gates: Gates) -> bool:
     return bool(gates.drops) or gates.min_sqnr is not None
 
 
+def sought(gates: Gates, default: Attempt) -> Gates:
+    """The budget, or without one the default's own aim. To miss that aim fails no gate."""
+    aim = None if default.measured.lowest_sqnr_db is None else AIMED_SQNR_DB
+    return gates if is_budget(gates) else Gates(min_sqnr=aim, allow_collapse=gates.allow_collapse)
+
+
+def limits_of(gates: Gates, attempt: Attempt, rung: Rung, whole: Cost) -> Limits:
+    """The gates on size and on the int8 share, given what this rung's model turned out to have."""
+    limits, models = Limits(), attempt.measured.models
+    if gates.size:
+        allowed = gates.size.amount * (1 if gates.size.in_bytes else models.float.size_bytes)
+        spare = allowed * _SIZE_MARGIN - models.quantized.size_bytes
+        limits = replace(limits, bytes=rung.cost.bytes + spare / whole.bytes)
+    if gates.int8_share is not None:
+        share = max(attempt.measured.coverage.int8_mac_fraction, 1e-9)
+        kept = gates.int8_share * max(1 - rung.cost.float_macs, 1e-9) / share
+        limits = replace(limits, float_macs=1 - kept)
+    return limits
+
+
 def summarise(gates: Gates, default: Attempt, final: Attempt, samples_searched: int) -> Budget:
     before = {layer.name: layer.treatment for layer in default.quantization.layers}
     return Budget(
         target=_target(gates),
-        met=final.meets(gates),
+        met=final.meets(sought(gates, default)),
         moved=[
             MovedLayer(name=layer.name, before=before[layer.name], after=layer.treatment)
             for layer in final.quantization.layers
@@ -106,12 +127,16 @@ def summarise(gates: Gates, default: Attempt, final: Attempt, samples_searched: 
 
 @dataclass(frozen=True)
 class BudgetSearch:
+    """Tries rungs of the planner's ladder, from the default's upward."""
+
     file: ModelFile
-    context: PlanningContext
-    plan: Plan
-    """The default one, which the moves start from."""
+    planner: Planner
+    start: Rung
+    limits: Limits
     options: EvalOptions
+    demanded: Gates
     gates: Gates
+    """Those that are `sought`."""
     seed: int
     stage: Callable[[ir.Model], AbstractContextManager[ModelFile]]
     """Gives a model a file for a while."""
@@ -125,35 +150,41 @@ class BudgetSearch:
         is_split = unseen is not judged_on
         leads = self._leads(default, first, len(judged_on) / len(unseen))
         leads = leads if is_split else [max(lead, _CALIBRATION_LEAD_DB) for lead in leads]
-        movable = self._movable(self._sensitivities(comparison.dataset))
-        trials: dict[frozenset[tuple[str, Treatment]], tuple[_Trial, bool]] = {}
+        trials: dict[Rung, tuple[_Trial, bool]] = {}
         step = _METRIC_STEP_DB if self._counts_answers else _SQNR_STEP_DB
         failures_db = [first.sqnr_db + (step if first.passed else 0)]
 
-        def holds(moves: Moves) -> bool:
-            if (key := frozenset(moves.items())) not in trials:
-                plan = make_plan(self.context, self._overrides(moves))
-                with self.stage(emit(self.context, plan)) as staged:
-                    trial = self._try(comparison, staged)
-                needs = zip(trial.gates, leads, strict=True)
-                is_safe = all(gate.margin >= _safety(gate, lead) for gate, lead in needs)
-                # Luck can pass a gate on few samples, but hardly beats the SQNR of every failure.
-                is_doubtful = first.passed or not all(gate.decided for gate in trial.gates)
-                is_lucky = is_doubtful and trial.sqnr_db <= max(failures_db) < MAX_SQNR_DB
-                failures_db.extend([] if trial.passed else [trial.sqnr_db])
-                trials[key] = trial, is_safe and not is_lucky
-                _log.info("Trial %d, %s: %s", len(trials), _count(moves), _findings(*trials[key]))
-            return trials[key][1]
+        def holds(rung: Rung) -> bool:
+            plan = self.planner.plan(self._decisions(rung))
+            with self.stage(emit(self.planner.context, plan)) as staged:
+                trial = self._try(comparison, staged)
+            needs = zip(trial.gates, leads, strict=True)
+            is_safe = all(gate.margin >= _safety(gate, lead) for gate, lead in needs)
+            # Luck can pass a gate on few samples, but hardly beats the SQNR of every failure.
+            is_doubtful = first.passed or not all(gate.decided for gate in trial.gates)
+            is_lucky = is_doubtful and trial.sqnr_db <= max(failures_db) < MAX_SQNR_DB
+            failures_db.extend([] if trial.passed else [trial.sqnr_db])
+            trials[rung] = trial, is_safe and not is_lucky
+            _log.info("Trial %d, %s: %s", len(trials), _count(plan), _findings(*trials[rung]))
+            return trials[rung][1]
 
-        share = max(default.measured.coverage.int8_mac_fraction, 1e-9)
-        least = self.gates.int8_share and self.gates.int8_share / share
+        ladders = self._ladders(comparison.dataset)
         with progress.task("Searching for layers to move"):
-            moves = Search(movable, holds, least).run()
-        if not trials:
-            warn("No layer can be moved while the model stays usefully quantized.")
+            found = next(filter(None, (_lowest(rungs, holds) for rungs in ladders)), None)
+        # If none holds, one that passes by little will do. So will the best, for a budget.
+        fallbacks = [
+            rung
+            for rung, (trial, _) in trials.items()
+            if trial.passed
+            or (
+                rung in ladders[0] and (is_budget(self.demanded) or trial.merit[0] > first.merit[0])
+            )
+        ]
+        if not (found or fallbacks):
+            self._explain("No layer can be moved while the model stays usefully quantized.")
             return None
-        moves = moves or dict(max(trials, key=lambda key: trials[key][0].merit))
-        return Found(self._overrides(moves), len(comparison.dataset), unseen)
+        found = found or max(fallbacks, key=lambda rung: trials[rung][0].merit)
+        return Found(self._decisions(found), len(comparison.dataset), unseen)
 
     @property
     def _counts_answers(self) -> bool:
@@ -170,7 +201,9 @@ class BudgetSearch:
     ) -> tuple[Comparison, _Trial, Dataset] | None:
         """What to search on, how the default does there, and what is left for the verdict."""
         most = _METRIC_SAMPLES if self._counts_answers else _SQNR_SAMPLES
-        can_split = len(judged_on) >= MIN_SAMPLES and self.gates.baseline is None
+        can_split = len(judged_on) >= MIN_SAMPLES and self.demanded.baseline is None
+        if default.measured.data.measured_on == "held_out" and not is_budget(self.demanded):
+            can_split = False  # only a budget may spend the samples that were given for the verdict
         if spare is not None:
             with suppress(QtoolError):  # it may lack the labels that a gate needs
                 comparison = self._comparison(spare.subset(draw(spare, most, self.seed)))
@@ -182,8 +215,8 @@ class BudgetSearch:
                 if is_usable and not (flatters and can_split):
                     return comparison, first, judged_on
         if not can_split:
-            need = "--baseline needs all of them" if self.gates.baseline else "they are too few"
-            warn(
+            need = "--baseline needs all of them" if self.demanded.baseline else "they are too few"
+            self._explain(
                 f"Nothing was searched: no samples but the verdict's show the loss, and {need}. "
                 "Give more samples, with labels, as --data beside --eval-data."
             )
@@ -198,11 +231,22 @@ class BudgetSearch:
         pairs = zip(first.gates, default.verdict(self.gates), strict=True)
         return [max(a.value - b.value, 0) * dilution if a.unit == "dB" else 0 for a, b in pairs]
 
+    def _explain(self, why_not: str) -> None:
+        if is_budget(self.demanded):
+            warn(why_not)
+
+    def _ladders(self, dataset: Dataset) -> list[list[Rung]]:
+        ladder = self.planner.corrected(self.start, self._sensitivities(dataset))
+        noise = ladder.noise_of(self.start).sum()
+        return [
+            [x for x in rungs if x.noise.sum() < noise] for rungs in self.limits.ladders(ladder)
+        ]
+
     def _sensitivities(self, dataset: Dataset) -> list[Sensitivity]:
-        plan = self.plan
-        if not any(planned.weights for planned in plan.weights.values()):  # dropped to save memory
-            plan = make_plan(self.context, self._overrides({}))
-        simulation = Simulation(self.context.model, plan, self.options.on("cpu"))
+        if len(self.planner.context.layers) > _MOST_SIMULATED and not is_budget(self.demanded):
+            return []
+        plan = self.planner.plan(self.planner.decisions(self.start))
+        simulation = Simulation(self.planner.context.model, plan, self.options.on("cpu"))
         if not simulation.is_possible:
             return []
         count = min(_RANKING_SAMPLES, simulation.affordable_samples(dataset))
@@ -222,31 +266,30 @@ class BudgetSearch:
         sqnr = MAX_SQNR_DB if scores.lowest_sqnr_db is None else scores.lowest_sqnr_db
         return _Trial(judge_accuracy(gates, scores, samples), sqnr)
 
-    def _overrides(self, moves: Moves) -> Overrides:
-        """Holds every other layer where it is, since a move could change its neighbours' choice."""
-        kept = {layer.name: (layer.treatment, layer.reason) for layer in self.plan.nodes()}
-        reason = f"moved to meet {_target(self.gates)}"
-        return kept | {name: (treatment, reason) for name, treatment in moves.items()}
+    def _decisions(self, rung: Rung) -> Decisions:
+        before, found = map(self.planner.decisions, (self.start, rung))
+        reason = f"moved to meet {_target(self.demanded)}"
+        treatments = {
+            name: (treatment, "" if treatment == before.treatments[name][0] else reason)
+            for name, (treatment, _) in found.treatments.items()
+        }
+        return replace(found, treatments=treatments)
 
-    def _movable(self, costs: list[Sensitivity]) -> list[Movable]:
-        noises = {cost.name: 10 ** (-cost.output_sqnr_db / 10) for cost in costs}
-        shares = {cost.name: _activation_share(cost) for cost in costs}
-        typical = median(noises.values() or [1.0])  # for layers that cannot be analysed
-        context = self.context
-        dynamic = {x.name for x in context.layers if context.allows(x, context.dynamic)}
-        return [
-            Movable(
-                name=layer.name,
-                treatment=layer.treatment,
-                macs=layer.macs,
-                weights=layer.weight_count,
-                noise=noises.get(layer.name, typical),
-                activation_share=shares.get(layer.name, 0.5),
-                can_be_dynamic=layer.name in dynamic,
-            )
-            for layer in self.plan.nodes()
-            if layer.treatment != "float"
-        ]
+
+def _lowest(rungs: Sequence[Rung], holds: Callable[[Rung], bool]) -> Rung | None:
+    """Strides grow from the bottom, since few moves usually do; then it bisects."""
+    failing, holding = -1, 0
+    while rungs and not holds(rungs[holding]):
+        if holding == len(rungs) - 1:
+            return None
+        failing, holding = holding, min(4 * holding + 3, len(rungs) - 1)
+    while holding - failing > 1:
+        middle = (failing + holding) // 2
+        if holds(rungs[middle]):
+            holding = middle
+        else:
+            failing = middle
+    return rungs[holding] if rungs else None
 
 
 def _safety(gate: GateResult, lead_db: float = 0.0) -> float:
@@ -259,13 +302,9 @@ def _safety(gate: GateResult, lead_db: float = 0.0) -> float:
     return min(doubt, max(allowance, 0) / 2)
 
 
-def _activation_share(cost: Sensitivity) -> float:
-    if cost.weight_sqnr_db is None or cost.activation_sqnr_db is None:
-        return 0.0
-    return float(1 / (1 + 10 ** ((cost.activation_sqnr_db - cost.weight_sqnr_db) / 10)))
-
-
 def _target(gates: Gates) -> str:
+    if not is_budget(gates):
+        return f"the default's aim of {AIMED_SQNR_DB:g} dB"
     limits = [
         f"--max-drop {f'{x.metric}=' if x.metric else ''}{x.amount:g}{'%' * x.in_percent}"
         for x in gates.drops
@@ -273,13 +312,9 @@ def _target(gates: Gates) -> str:
     return " ".join(limits + ([] if gates.min_sqnr is None else [f"--min-sqnr {gates.min_sqnr:g}"]))
 
 
-def _count(moves: Moves) -> str:
-    kinds = list(moves.values())
-    return " and ".join(
-        f"{plural(kinds.count(kind), 'layer')} to {treatment_name(kind)}"
-        for kind in get_args(Treatment)
-        if kind in kinds
-    )
+def _count(plan: Plan) -> str:
+    kinds = Counter(node.treatment for node in plan.nodes() if node.weight_count)
+    return ", ".join(f"{count} {treatment_name(kind)}" for kind, count in kinds.most_common())
 
 
 def _findings(trial: _Trial, holds: bool) -> str:

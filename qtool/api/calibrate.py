@@ -36,10 +36,9 @@ def calibrate(
         check_output(
             Path(output), [*file.files, *dataset.files, *named_files(data_options, running)]
         )
-    if shard is not None:
-        dataset = _shard_of(dataset, file, *shard)
+    share = None if shard is None else _shard_of(dataset, file, *shard)
     with passes.open_cluster(running) as workers:
-        calibration = passes.collect(workers, file, normalise(file), dataset, running)
+        calibration = passes.collect(workers, file, normalise(file), dataset, running, share)
     if shard not in (None, (1, 1)):
         calibration.parts = [replace(part, shard=shard) for part in calibration.parts]
     else:
@@ -49,7 +48,7 @@ def calibrate(
     return calibration
 
 
-def _shard_of(dataset: Dataset, file: ModelFile, index: int, count: int) -> Dataset:
+def _shard_of(dataset: Dataset, file: ModelFile, index: int, count: int) -> range:
     if not 1 <= index <= count:
         raise QtoolError(f"There is no shard {index}/{count}. Count them from 1/N to N/N.")
     shares = shares_of(len(dataset), count, file.inputs)
@@ -57,4 +56,4 @@ def _shard_of(dataset: Dataset, file: ModelFile, index: int, count: int) -> Data
         raise QtoolError(
             f"{len(dataset)} samples cannot make {count} shards. Use at most {len(shares)}."
         )
-    return dataset.subset(shares[index - 1])
+    return shares[index - 1]

@@ -1,11 +1,13 @@
 """A plan, as the report's `quantization` section."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 import numpy as np
 
 from qtool.evaluation.metadata import Interface
+from qtool.measure.error import sqnr_db
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.plan import Plan, Quantizer
@@ -20,7 +22,9 @@ def describe(
     calibration = context.calibration
     sides = {"inputs": plan.inputs, "outputs": plan.outputs}
     interface = {side: {n: asdict(q) for n, q in found.items()} for side, found in sides.items()}
-    options = asdict(context.options)
+    options, noises = asdict(context.options), defaultdict[str, float](float)
+    for slot, noise in plan.output_noise.items():
+        noises[slot.node] += noise
     return Quantization(
         options={key: list(v) if isinstance(v, tuple) else v for key, v in options.items()},
         calibration=None
@@ -34,6 +38,7 @@ def describe(
                 reason=layer.reason,
                 macs=layer.macs or None,
                 weights=layer.weight_count,
+                output_sqnr_db=sqnr_db(1, noises[layer.name]) if noises[layer.name] else None,
                 local_sqnr_db=local_sqnrs.get(layer.name),
             )
             for layer in plan.nodes()

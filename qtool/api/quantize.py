@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qtool import notices
-from qtool.api.budget import Attempt, BudgetSearch, Found, is_budget, summarise
+from qtool.api.budget import Attempt, BudgetSearch, Found, is_budget, limits_of, sought, summarise
 from qtool.api.describe import describe
 from qtool.api.options import ReportOptions
 from qtool.api.outputs import Outputs
@@ -34,10 +34,11 @@ from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit import emit
 from qtool.quantization.options import PlanOptions, QuantizeOptions
 from qtool.quantization.plan import Plan
-from qtool.quantization.planner import check_options, make_plan
+from qtool.quantization.planner import Decisions, Planner, check_options, make_plan
 from qtool.quantization.refine import refine
 from qtool.quantization.saved import read_plan, write_plan
-from qtool.quantization.selection import Overrides
+from qtool.quantization.search.ladder import Rung
+from qtool.quantization.search.limits import Limits
 from qtool.quantization.sensitivity.simulation import Simulation
 from qtool.report.build import build_report, planned_coverage
 from qtool.report.schema import Budget, Report
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 QUICK_CHECK_SAMPLES = 16
 HIGH_EFFORT_SAMPLES = 512
 LARGE_MODEL_BYTES = 1 << 30
+_MOST_FITTINGS = 2  # to --max-size and --min-int8-share, whose costs are predicted only roughly
 
 
 def quantize(
@@ -89,15 +91,15 @@ def quantize(
 
 def _quantize(request: QuantizeRequest, job: "_Job") -> Report:
     gates = request.gates
-    may_search = request.plan_options.search and job.saved is None and is_budget(gates)
-    with job.built(job.saved.overrides if job.saved else {}) as (plan, staged):
-        if not may_search:
-            return job.publish(plan, job.measure(plan, staged))
-        default = job.measure(plan, staged)
-        found = None if default.meets(gates) else job.search(plan, default)
+    with job.default() as (rung, plan, default):
+        if not job.may_search:
+            return job.publish(plan, default)
+        found = job.search(rung, default)
         if found is None:
-            return job.publish(plan, default, summarise(gates, default, default, 0))
-    with job.built(found.overrides) as (plan, staged):
+            budget = summarise(gates, default, default, 0) if is_budget(gates) else None
+            return job.publish(plan, default, budget)
+    del plan
+    with job.built(found.decisions) as (plan, staged):
         final = job.measure(plan, staged, found.unseen)
         return job.publish(plan, final, summarise(gates, default, final, found.samples_searched))
 
@@ -134,10 +136,28 @@ class _Job:
             )
             self.context.calibration.check_is_varied()
         self._is_unseen = is_unseen(self.held_out, self.data, self.context.calibration)
+        self.may_search = request.plan_options.search and self.saved is None
+        self.planner = Planner(self.context, self.saved.overrides if self.saved else None)
 
     @contextmanager
-    def built(self, overrides: Overrides) -> Iterator[tuple[Plan, ModelFile]]:
-        plan = self._plan(overrides)
+    def default(self) -> Iterator[tuple[Rung, Plan, Attempt]]:
+        """Made again more cheaply if it is too large, or has too little of its work in int8."""
+        rung = self.planner.default()
+        for fittings_left in range(_MOST_FITTINGS * self.may_search, -1, -1):
+            decisions = self.planner.decisions(rung)
+            if self.saved and self.saved.prices:
+                decisions = replace(decisions, prices=self.saved.prices)
+            with self.built(decisions) as (plan, staged):
+                attempt, tried = self.measure(plan, staged), rung
+                if fittings_left and not (limits := self._limits(attempt, rung)).hold_for(rung):
+                    rung = self.planner.default(limits)
+                if rung.picks == tried.picks:
+                    yield rung, plan, attempt
+                    return
+
+    @contextmanager
+    def built(self, decisions: Decisions) -> Iterator[tuple[Plan, ModelFile]]:
+        plan = self._plan(decisions)
         check_is_useful(plan, self.file)
         if self.saved:
             self.saved.check_followed(self.context, plan)
@@ -171,12 +191,22 @@ class _Job:
             )
         return Attempt(staged, quantization, measured)
 
-    def search(self, plan: Plan, default: Attempt) -> Found | None:
-        options, gates = self.request.eval_options, self.request.gates
-        seed = self.request.data_options.seed
-        stage = self.outputs.staged
-        search = BudgetSearch(self.file, self.context, plan, options, gates, seed, stage)
-        assert self._judged_on is not None
+    def search(self, start: Rung, default: Attempt) -> Found | None:
+        """None if the default meets the budget or its own aim, or if nothing better was found."""
+        request, gates = self.request, sought(self.request.gates, default)
+        if self._judged_on is None or default.meets(gates):
+            return None
+        search = BudgetSearch(
+            file=self.file,
+            planner=self.planner,
+            start=start,
+            limits=self._limits(default, start),
+            options=request.eval_options,
+            demanded=request.gates,
+            gates=gates,
+            seed=request.data_options.seed,
+            stage=self.outputs.staged,
+        )
         return search.run(default, self._judged_on, self._scored if self._is_unseen else None)
 
     def publish(self, plan: Plan, attempt: Attempt, budget: Budget | None = None) -> Report:
@@ -203,11 +233,15 @@ class _Job:
             notices.warn(f"{self._plan_path} was not written, since a gate failed.")
         return report
 
-    def _plan(self, overrides: Overrides) -> Plan:
+    def _limits(self, attempt: Attempt, rung: Rung) -> Limits:
+        return limits_of(self.request.gates, attempt, rung, self.planner.costs.whole)
+
+    def _plan(self, decisions: Decisions) -> Plan:
+        plan = self.planner.plan(decisions)
         if self.request.options.effort != "high" or self.data is None:
-            return make_plan(self.context, overrides)
+            return plan
         samples, options = spread(self.data, HIGH_EFFORT_SAMPLES), self.request.eval_options
-        return refine(self.context, samples, overrides, options.on("cpu"))
+        return refine(self.context, plan, samples, options.on("cpu"))
 
     def _local_sqnrs(self, plan: Plan) -> dict[str, float | None]:
         dataset = self.data or self.held_out

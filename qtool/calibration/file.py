@@ -1,17 +1,19 @@
-"""The calibration file: a zip of one JSON header and five `.npy` arrays. See docs/formats.md."""
+"""The calibration file: a zip of one JSON header and six `.npy` arrays. See docs/formats.md."""
 
 import json
+import math
 import zipfile
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveInt
 
 from qtool.calibration import exact_sum
 from qtool.calibration.digest import DIGEST_MODULUS, Sketch, shortened
 from qtool.calibration.exact_sum import LIMBS
 from qtool.calibration.record import Calibration, Part
+from qtool.calibration.sensitivity import MOST_OUTPUT_GROUPS, Kind, Sensitivities, is_possible
 from qtool.calibration.statistics import MAX_CHANNELS, TensorStatistics
 from qtool.data.dataset import Conventions
 from qtool.data.limits import check_expansion
@@ -28,6 +30,7 @@ _LARGEST = 2.0**64  # a larger value's square is not a float32, so its tensor is
 _SUM_TOLERANCE, _UNDERFLOW = 0.05, 1e-18
 _NPY_HEADER_BYTES = 1024
 _CALL_HASH_SHIFT = 204  # version 1 kept the top 52 bits
+_SENSITIVITIES = "sensitivities"
 _Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -44,6 +47,18 @@ class _TensorEntry(BaseModel):
     finite: bool
 
 
+class _SensitivityEntry(BaseModel):
+    kind: Kind
+    name: str
+    shape: tuple[PositiveInt, PositiveInt]
+
+
+class _Measured(BaseModel):
+    samples: int = Field(default=0, ge=0)
+    outputs: tuple[str, ...] = Field(default=(), max_length=MOST_OUTPUT_GROUPS)
+    entries: list[_SensitivityEntry] = []
+
+
 class _Header(BaseModel):
     format: Literal["qtool-calibration"]
     version: Literal[2]
@@ -53,10 +68,13 @@ class _Header(BaseModel):
     fill: str | None
     conventions: Conventions = Conventions()
     tensors: dict[str, _TensorEntry]
+    sensitivities: _Measured = _Measured()
 
 
 def write_calibration(calibration: Calibration, path: Path) -> None:
     tensors = dict(sorted(calibration.tensors.items()))
+    measured = calibration.sensitivities
+    effects = dict(sorted(measured.arrays.items()))
     header = _Header(
         format="qtool-calibration",
         version=FORMAT_VERSION,
@@ -77,6 +95,13 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
             )
             for name, s in tensors.items()
         },
+        sensitivities=_Measured(
+            samples=measured.samples,
+            outputs=measured.outputs,
+            entries=[
+                _SensitivityEntry(kind=k, name=n, shape=x.shape) for (k, n), x in effects.items()
+            ],
+        ),
     )
     with (
         atomic_path(path) as scratch,
@@ -89,8 +114,9 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 description = {"descr": dtype, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(member, description)
-                for statistics in tensors.values():
-                    member.write(getattr(statistics, name).astype(dtype, copy=False).tobytes())
+                own = (getattr(statistics, name) for statistics in tensors.values())
+                for part in effects.values() if name == _SENSITIVITIES else own:
+                    member.write(part.astype(dtype, copy=False).tobytes())
 
 
 def read_calibration(path: Path) -> Calibration:
@@ -115,7 +141,8 @@ def read_calibration(path: Path) -> Calibration:
 
 def _layout(header: _Header) -> dict[str, tuple[str, tuple[int, ...]]]:
     channels = sum(entry.channels for entry in header.tensors.values())
-    if channels > MAX_TOTAL_CHANNELS:
+    effects = sum(math.prod(entry.shape) for entry in header.sensitivities.entries)
+    if channels > MAX_TOTAL_CHANNELS or effects > BINS * MAX_TOTAL_CHANNELS:
         raise QtoolError(
             f"The calibration has over {MAX_TOTAL_CHANNELS} channels, which qtool refuses. "
             "Split the model, and quantize each part."
@@ -126,6 +153,7 @@ def _layout(header: _Header) -> dict[str, tuple[str, tuple[int, ...]]]:
         "runners_up": ("<f4", (channels, 2)),
         "sums": ("<i8", (channels, 2, LIMBS)),
         "counts": ("<i8", (channels, 2, BINS)),
+        **({_SENSITIVITIES: ("<f4", (effects,))} if effects else {}),
     }
 
 
@@ -177,6 +205,8 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
     calibration = Calibration(header.model_sha256, parts)
     calibration.sketch, calibration.fill = Sketch.from_text(header.sketch), header.fill
     calibration.conventions, start = header.conventions, 0
+    if _SENSITIVITIES in arrays:
+        calibration.sensitivities = _sensitivities(header.sensitivities, arrays.pop(_SENSITIVITIES))
     for name, entry in header.tensors.items():
         own = {key: array[start : start + entry.channels] for key, array in arrays.items()}
         statistics = TensorStatistics(
@@ -186,6 +216,15 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
             raise ValueError(f"the statistics of {name!r} are impossible")
         calibration.tensors[name], start = statistics, start + entry.channels
     return calibration
+
+
+def _sensitivities(measured: _Measured, numbers: Array) -> Sensitivities:
+    ends = np.cumsum([math.prod(entry.shape) for entry in measured.entries])
+    parts = zip(measured.entries, np.split(numbers, ends[:-1]), strict=True)
+    arrays = {(entry.kind, entry.name): part.reshape(entry.shape) for entry, part in parts}
+    if not all(is_possible(kind, array) for (kind, _), array in arrays.items()):
+        raise ValueError("its sensitivities are impossible")
+    return Sensitivities(measured.samples, measured.outputs, arrays)
 
 
 @np.errstate(all="ignore")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qtool.calibration.digest import DIGEST_MODULUS, Sketch
+from qtool.calibration.sensitivity import Sensitivities
 from qtool.calibration.statistics import TensorStatistics
 from qtool.data.dataset import Conventions
 from qtool.errors import QtoolError
@@ -30,6 +31,7 @@ class Calibration:
     """Such as "x = 0.0", where each input held one and the same value throughout."""
     conventions: Conventions = field(default_factory=Conventions)
     """How the data was read."""
+    sensitivities: Sensitivities = field(default_factory=Sensitivities)
 
     @property
     def samples(self) -> int:
@@ -81,6 +83,7 @@ class Calibration:
 
     def _add_samples(self, other: "Calibration") -> None:
         self.sketch |= other.sketch
+        self.sensitivities |= other.sensitivities
         self.conventions &= other.conventions
         self.fill = self.fill if self.fill == other.fill else None
         for name, statistics in other.tensors.items():

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 import onnx_ir as ir
 
 from qtool.calibration.collect import Collector
+from qtool.calibration.gradients.measure import measure_sensitivities
 from qtool.calibration.record import Calibration
 from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError, install_command
@@ -51,15 +52,21 @@ def collect(
     model: ir.Model,
     dataset: Dataset,
     options: ClusterOptions,
+    shard: range | None = None,
 ) -> Calibration:
-    """`model` is the file's, normalised."""
+    """`model` is the file's, normalised. The first shard measures the sensitivities of them all."""
+    own = dataset if shard is None else dataset.subset(shard)
     if cluster is None:
-        return _collector(file, model, options).collect(dataset)
-    start = partial(_start_calibration, dataset, options)
-    shares = cluster.spread("Calibrating", start, [file], dataset)
-    total = next(shares)
-    for share in shares:
-        total.extend(share)
+        total = _collector(file, model, options).collect(own)
+    else:
+        shares = cluster.spread(
+            "Calibrating", partial(_start_calibration, own, options), [file], own
+        )
+        total = next(shares)
+        for share in shares:
+            total.extend(share)
+    if shard is None or shard.start == 0:
+        total.sensitivities = measure_sensitivities(model, dataset, options.on("cpu"))
     return total
 
 

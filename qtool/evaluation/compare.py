@@ -56,11 +56,10 @@ def compare(
     calibrated = sanity.calibrated_ranges(quantized)
     engine = open_engine(quantized, options)
     dynamic = is_dynamic(quantized)
+    runners = runners_to_judge(quantized, engine, options)
     if tallies is None:
         with progress.task("Evaluating", len(dataset)) as advance:
-            runners = runners_to_judge(quantized, engine, options)
             tallies = comparison.tally(runners, dynamic=dynamic, advance=advance)
-            del runners
     by_runtime = tallies.scores(gates.level)
     judged_in = worse_runtime(gates, by_runtime, len(dataset))
     scores, tally = by_runtime[judged_in], tallies.by_runtime[judged_in]
@@ -80,7 +79,7 @@ def compare(
     if options.engine == "openvino":
         runtime, run_float = "openvino", openvino_runner(comparison.model, options)
     gated = gates.min_speedup is not None
-    latency = race(run_float, engine.run, feeds, runtime, gates.level, gated=gated)
+    latency = race(run_float, list(runners.values()), feeds, runtime, gates.level, gated=gated)
 
     off_range = sanity.range_warnings(tally.inputs, calibrated, tally.samples)
     warnings = [

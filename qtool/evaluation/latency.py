@@ -17,11 +17,17 @@ LEAST_CALLS = 2
 
 
 def race(
-    reference: Runner, quantized: Runner, feeds: Feeds, runtime: str, level: float, *, gated: bool
+    reference: Runner,
+    runners: Sequence[Runner],
+    feeds: Feeds,
+    runtime: str,
+    level: float,
+    *,
+    gated: bool,
 ) -> Latency:
-    """A speed-up that decides a gate is measured for longer."""
+    """`runners` are those of `runners_to_judge`. A speed-up that decides a gate is timed longer."""
     seconds, rounds = (1.0, ROUNDS) if gated else (0.1, 1)
-    before, after = take_turns([(reference, feeds), (quantized, feeds)], seconds, rounds)
+    before, after, *stock = take_turns([(x, feeds) for x in (reference, *runners)], seconds, rounds)
     ratios = sorted(a / b for a, b in zip(before, after, strict=True))
     return Latency(
         float_ms=statistics.median(before),
@@ -30,6 +36,7 @@ def race(
         speedup_interval=_median_interval(ratios, level),
         float_runtime=runtime,
         rounds=rounds,
+        onnxruntime_ms=statistics.median(stock[0]) if stock else None,
     )
 
 

@@ -161,6 +161,8 @@ class Latency(Section):
     speedup_interval: Interval | None = None
     float_runtime: str
     rounds: int
+    onnxruntime_ms: float | None = None
+    """Of the quantized model in ONNX Runtime, where `quantized_ms` is of qtool's engine."""
 
 
 class RuntimeResult(Section):

@@ -148,6 +148,11 @@ class Layer(Weight):
         return self.axes.count("o") == 1
 
     @property
+    def is_padded(self) -> bool:
+        is_same = attribute(self.node, "auto_pad", "NOTSET").startswith("SAME")
+        return is_same or any(attribute(self.node, "pads", ()))
+
+    @property
     def takes_correction(self) -> bool:
         """Whether every result meets all of its channel's weights, and a bias."""
         return self.has_output_channels and not self.operator.scatters

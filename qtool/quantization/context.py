@@ -4,17 +4,17 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import numpy as np
 import onnx_ir as ir
 
 from qtool.calibration.record import Calibration
 from qtool.calibration.tokens import peaks_name, typical_name
 from qtool.graph.layers import Layer, Weight, find_layers, find_other_weights
 from qtool.graph.passes.trained_scales import trained_scales
+from qtool.graph.scores import Interval, score_ranges
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.formats import FLOAT, Format, Granularity, LayerFormats
 from qtool.quantization.options import QuantizeOptions
-from qtool.quantization.plan import ChannelMap, Plan, Quantizer
+from qtool.quantization.plan import Plan, Quantizer
 from qtool.quantization.targets import BY_CALL, BY_ROW, TARGETS, Target
 from qtool.signature import Array
 
@@ -27,7 +27,6 @@ class PlanningContext:
     calibration: Calibration | None
     options: QuantizeOptions
     _distributions: dict[str, Distribution] = field(default_factory=dict, init=False)
-    _gains: dict[Layer, Array] = field(default_factory=dict, init=False)
 
     @property
     def target(self) -> Target:
@@ -45,6 +44,10 @@ class PlanningContext:
     def readers_of(self) -> Counter[ir.Value]:
         """How many layers multiply by each weight."""
         return Counter(layer.value for layer in self.layers)
+
+    @cached_property
+    def score_ranges(self) -> dict[ir.Value, Interval]:
+        return score_ranges(self.model)
 
     @cached_property
     def trained_quantizers(self) -> dict[str, Quantizer]:
@@ -106,24 +109,15 @@ class PlanningContext:
         )
         return typical if fits else whole
 
-    def tightness_of(self, layer: Layer) -> float:
-        """The true power of the rows' peaks over the histograms' bound on it, or 1 if not known.
+    def row_peaks_of(self, layer: Layer) -> Distribution | None:
+        """Of each typical row's largest magnitude."""
+        return self._named(peaks_name(str(layer.input.name)))
 
-        The bound is loose where a few loud rows hold most of the large values.
-        """
-        typical, name = self.typical_input_of(layer), peaks_name(str(layer.input.name))
-        if typical is None or (peaks := self._named(name)) is None:
-            return 1.0
-        ends = typical.ends_of_groups(typical.rows, ChannelMap.identity(typical.channels))
-        bound = float(np.mean(ends.max(0) ** 2))
-        return min(float(peaks.power[0]) / bound, 1.0) if bound else 1.0
-
-    def gain_of(self, layer: Layer) -> Array:
-        """How much of each input channel's noise power reaches a layer's outputs."""
-        if layer not in self._gains:
-            filters = layer.filters()
-            self._gains[layer] = np.einsum("goit,goit->gi", filters, filters).ravel().astype(float)
-        return self._gains[layer]
+    def elements(self, value: ir.Value) -> float:
+        """In one sample, or 0 for a tensor that was not observed."""
+        seen = self.calibration
+        statistics = seen.tensors.get(str(value.name)) if seen else None
+        return statistics.elements / seen.samples if seen and statistics else 0.0
 
     def _named(self, name: str) -> Distribution | None:
         statistics = self.calibration.tensors.get(name) if self.calibration else None

@@ -16,7 +16,7 @@ Bins = tuple[Array, Array, Array]
 
 # New data exceeds what calibration saw in each channel. As many new samples again are taken to put
 # this many values beyond each end, in an exponential tail.
-_UNSEEN_VALUES = 4.0
+_UNSEEN_VALUES = 32.0
 _PEERS = 64  # channels of like size, whose tails are measured together
 _TAIL_BINS = 8
 _SILENCE_POWER = 8

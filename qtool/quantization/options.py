@@ -60,8 +60,8 @@ class PlanOptions(Options):
 
     search: bool = option(
         True,
-        "Move layers to a safer treatment until --max-drop and --min-sqnr hold (the default), "
-        "or only check them.",
+        "Change the model until --max-drop, --min-sqnr, --max-size and --min-int8-share hold "
+        "(the default), or only check them.",
     )
     save_plan: Path | None = option(None, "Write each layer's treatment, for --plan.", "FILE")
     plan: Path | None = option(

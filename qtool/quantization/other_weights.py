@@ -11,7 +11,7 @@ from qtool.quantization.algorithms.rounding import round_to_nearest, weight_scal
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.formats import LayerFormats
 from qtool.quantization.plan import ChannelMap, Plan, WeightPlan
-from qtool.quantization.selection import Overrides, is_safe_to_square
+from qtool.quantization.selection import is_safe_to_square
 from qtool.signature import Array
 
 # Smaller tables, as for positions, add their error to every token and save next to nothing.
@@ -21,17 +21,20 @@ _LEAST_WEIGHTS = 256  # and the nodes that scale them a few hundred
 _UNEVEN_COLUMNS = 2.0
 
 
-def plan_other_weights(
-    context: PlanningContext, plan: Plan, excluded: Mapping[ir.Node, str], overrides: Overrides
-) -> None:
-    """Runs after the layers have their weights, which a tied table shares."""
+def why_float(context: PlanningContext, excluded: Mapping[ir.Node, str]) -> dict[Weight, str]:
+    """For each weight the reason, or nothing if it can be stored in 8 bits."""
     constants = context.model.graph.initializers.values()
     total = sum(value.const_value.size for value in constants if value.const_value is not None)
+    return {
+        weight: excluded.get(weight.node) or _why_float(context, weight, total)
+        for weight in context.other_weights
+    }
+
+
+def plan_other_weights(context: PlanningContext, plan: Plan, reasons: Mapping[Weight, str]) -> None:
+    """Runs after the layers have their weights, which a tied table shares."""
     done: dict[object, WeightPlan] = {}
-    for weight in context.other_weights:
-        wanted, reason = overrides.get(weight.name, (None, ""))
-        if wanted != "float":
-            reason = excluded.get(weight.node) or _why_float(context, weight, total)
+    for weight, reason in reasons.items():
         planned = WeightPlan(weight.node.op_type, LayerFormats(), reason, weight.tensor.size)
         if not reason:
             if (key := (weight.value, weight.axes, weight.operator.looks_up)) not in done:

@@ -5,7 +5,7 @@ between two such layers. All else is float. A range covers what calibration saw 
 a score, all that the score can become.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import onnx_ir as ir
@@ -15,12 +15,12 @@ from qtool.graph.layers import Layer
 from qtool.graph.operators import Role
 from qtool.graph.query import is_op, other_input, sole_consumer
 from qtool.graph.roles import UNBOUNDED, data_inputs, role_of, visible_bounds
-from qtool.graph.scores import score_ranges
 from qtool.quantization.algorithms.noise import decibels
 from qtool.quantization.chains import int8_chain
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.distribution import Distribution
-from qtool.quantization.plan import ChannelMap, Plan, Quantizer, TensorPlan
+from qtool.quantization.effects import Effects
+from qtool.quantization.plan import Plan, Quantizer, TensorPlan
 from qtool.quantization.ranges import (
     Range,
     choose_range,
@@ -29,15 +29,24 @@ from qtool.quantization.ranges import (
     quantizer_for,
     rounding_noise,
 )
+from qtool.quantization.search.results import channel_ends, range_of
 from qtool.signature import Array
 
-_EVEN_CHANNELS_DB = 30.0
 _SCORE_DB = 25.0
 
 
 class RangePlacer:
-    def __init__(self, context: PlanningContext, plan: Plan, excluded: Collection[ir.Node]) -> None:
-        self._context, self._plan, self._excluded = context, plan, excluded
+    def __init__(
+        self,
+        context: PlanningContext,
+        effects: Effects,
+        plan: Plan,
+        excluded: Collection[ir.Node],
+        tolerated_noise: Callable[[ir.Value], float],
+    ) -> None:
+        """`tolerated_noise` is what the time is worth that a tensor's operator saves in int8."""
+        self._context, self._effects, self._plan = context, effects, plan
+        self._excluded, self._tolerated_noise = excluded, tolerated_noise
         self._static = [layer for layer in context.layers if plan[layer].formats.is_static]
         self._codes = context.target.activations
         self._direct = {
@@ -46,7 +55,7 @@ class RangePlacer:
             if not plan[layer].maps_own_input and layer.name not in plan.byte_inputs
         }
         self._chain: list[ir.Node] = []
-        self._needed = score_ranges(context.model)
+        self._needed = context.score_ranges
 
     def place(self) -> None:
         target = self._context.target
@@ -55,18 +64,16 @@ class RangePlacer:
                 self._keep_weights_only(layer, "8 bits are too few for the scores that it reads")
         results = {after_clamp(x.output): x for x in self._static if x.operator.requantizes}
         if target.quantizes_results:
-            results = {value: x for value, x in results.items() if self._can_requantize(value, x)}
+            results = {
+                value: layer
+                for value, layer in results.items()
+                if self._plan[layer].rounds_result and self._can_requantize(value, layer)
+            }
+            starts = {value for value in results if value.name not in self._plan.restored}
             self._chain = int8_chain(
-                self._context,
-                self._plan,
-                self._static,
-                results,
-                self._direct,
-                self._excluded,
-                self._needed,
+                self._context.model, self._static, starts, self._direct, self._stays_in_int8
             )
-            for value, layer in results.items():
-                self._even_out(value, layer)
+            for value in results:
                 self._quantize(value, is_result=True)
         for node in self._chain:
             self._extend(node)
@@ -78,6 +85,23 @@ class RangePlacer:
 
     def _rescaled(self, value: ir.Value) -> Distribution | None:
         return self._context.rescaled(value, self._plan)
+
+    def _stays_in_int8(self, node: ir.Node) -> bool:
+        if node in self._excluded or role_of(node) is Role.MOVE:
+            return node not in self._excluded
+        value = after_clamp(node.outputs[0])
+        if (
+            seen := self._context.distribution(value)
+        ) is None or value.producer() in self._excluded:
+            return False
+        if self._readers(value):
+            return True  # it is quantized for that layer in any case
+        channel_map = self._plan.maps.get(str(value.name))
+        rescaled, scale = seen.rescaled_by(channel_map), channel_map.scale if channel_map else 1
+        chosen = choose_range(rescaled, self._codes, self._context.options)
+        noise = rounding_noise(covering(chosen, self._needed.get(value), rescaled), self._codes)
+        effect = self._effects.of_tensor(value, seen) @ (seen.nonzero * np.square(scale))
+        return noise * float(effect.sum()) <= self._tolerated_noise(value)
 
     def _can_requantize(self, value: ir.Value, layer: Layer) -> bool:
         rescaled = self._rescaled(value)
@@ -118,45 +142,24 @@ class RangePlacer:
         else:
             self._quantize(after_clamp(node.outputs[0]), is_result=True)
 
-    def _even_out(self, value: ir.Value, layer: Layer) -> None:
-        """Give each channel the whole range, where a result returns to float and needs that."""
-        name = str(value.name)
-        distribution = self._context.by_channel(value, layer.channel_axis, layer.outputs)
-        if distribution is None or name in self._plan.maps or not self._leaves_int8(value):
-            return
-        if any(node in self._chain or node in self._context.layer_at for node in value.consumers()):
-            return
-        if (
-            value is not layer.output
-            or name in self._plan.tensors
-            or not self._context.options.rescale
-        ):
-            return
-        if visible_bounds(value) != UNBOUNDED or not self._context.options.per_channel:
-            return
-        extent = np.abs(distribution.reach).max(0)
-        if not extent.any():
-            return
-        weakest = float(distribution.power[extent > 0].min())
-        if (
-            decibels(weakest / rounding_noise(full_range(distribution), self._codes))
-            < _EVEN_CHANNELS_DB
-        ):
-            extent = np.maximum(extent, np.abs(self._needed.get(value, 0)).max())
-            scale = np.where(extent > 0, extent / extent.max(), 1)
-            channel_map = ChannelMap.near(np.maximum(scale, 2.0**-20))
-            self._plan.maps[name] = self._plan[layer].output_map = channel_map
-            self._plan.restored.add(name)
-
     def _input_quantizer(self, layer: Layer) -> Quantizer:
         if layer.node in self._direct:
             return self._quantize(layer.input)
         distribution = self._context.distribution(layer.input)
         assert distribution is not None
-        readers = [x for x in self._static if x.input is layer.input and x.node not in self._direct]
-        shared = self._plan[readers[0]].input
-        rescaled = distribution.rescaled_by(self._plan[layer].input_map)
-        return shared or self._quantizer(self._range(rescaled, readers), layer.input, rescaled)
+        own = self._plan[layer].input_map
+        readers = [
+            other
+            for node in layer.input.consumers()
+            if (other := self._context.layer_at.get(node)) is not None
+            and self._plan[other].formats.is_static
+            and (self._plan[other].maps_own_input, self._plan[other].input_map) == (True, own)
+        ]
+        shared = next(filter(None, (self._plan[other].input for other in readers)), None)
+        rescaled = distribution.rescaled_by(own)
+        return shared or self._quantizer(
+            self._range(layer.input, rescaled, readers), layer.input, rescaled
+        )
 
     def _quantize(self, value: ir.Value, *, is_result: bool = False) -> Quantizer:
         name = str(value.name)
@@ -164,36 +167,47 @@ class RangePlacer:
             rescaled = self._rescaled(value)
             assert rescaled is not None
             bounds = visible_bounds(value)
-            if self._context.options.method == "auto" and is_result and self._leaves_int8(value):
+            if name in self._plan.restored and (seen := self._context.distribution(value)):
+                low, high = range_of(
+                    channel_ends(self._context, value, seen), self._plan.maps[name]
+                )
+            elif self._context.options.method == "auto" and is_result and self._leaves_int8(value):
                 # Rare large values, such as a detector's few confident scores, are what counts.
                 low, high = np.clip(full_range(rescaled), *bounds).tolist()
             else:
-                low, high = self._range(rescaled, self._readers(value), bounds)
+                low, high = self._range(value, rescaled, self._readers(value), bounds)
             self._plan.tensors[name] = TensorPlan(
                 self._quantizer((low, high), value, rescaled), is_result
             )
         return self._plan.tensors[name].quantizer
 
     def _range(
-        self, rescaled: Distribution, readers: list[Layer], bounds: Range = UNBOUNDED
+        self,
+        value: ir.Value,
+        rescaled: Distribution,
+        readers: list[Layer],
+        bounds: Range = UNBOUNDED,
     ) -> Range:
         return choose_range(
             rescaled,
             self._codes,
             self._context.options,
-            importance=self._importance(rescaled, readers),
+            importance=self._importance(value, rescaled, readers),
             bounds=bounds,
         )
 
-    def _importance(self, rescaled: Distribution, readers: list[Layer]) -> Array | None:
-        """A channel's error counts at its original scale, and as its readers weigh it."""
+    def _importance(
+        self, value: ir.Value, rescaled: Distribution, readers: list[Layer]
+    ) -> Array | None:
+        """A channel's error counts at its original scale, and as it reaches the outputs."""
         weights = np.ones(rescaled.channels)
         if readers and all(self._context.input_of(layer) for layer in readers):
-            gains = [self._context.gain_of(layer) for layer in readers]
-            weights = np.sum([gain / max(gain.sum(), 1e-30) for gain in gains], axis=0)
+            weights = np.sum([self._effects.of_layer(x).input.sum(0) for x in readers], axis=0)
+        elif (seen := self._context.distribution(value)) and seen.channels == rescaled.channels:
+            weights = self._effects.of_tensor(value, seen).sum(0)
         if rescaled.channel_map is not None:
             weights = weights * np.square(rescaled.channel_map.scale, dtype=np.float64)
-        return weights if weights.any() else None
+        return weights / weights.max() if weights.any() else None
 
     def _quantizer(self, chosen: Range, value: ir.Value, rescaled: Distribution) -> Quantizer:
         return quantizer_for(*covering(chosen, self._needed.get(value), rescaled), self._codes)

@@ -1,6 +1,7 @@
 """The plan: every decision about one model, as plain data under the normalised graph's names."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,6 +88,8 @@ class WeightPlan:
     output_map: ChannelMap | None = None
     maps_own_input: bool = False
     """Nothing before the layer could absorb `input_map`, so operators in front of it apply it."""
+    rounds_result: bool = True
+    """Where the target would have it do so."""
     input: Quantizer | None = None
     """With a range for each row, this rounds the rows once they are divided by their steps."""
     weights: QuantizedWeights | None = None
@@ -123,6 +126,14 @@ class ByteInput:
     """Each channel's code for zero, where a padded Conv needs them and they differ."""
 
 
+class Prices(NamedTuple):
+    """What as much time, size and integer work as the whole model has is worth, in noise."""
+
+    time: float
+    bytes: float
+    float_macs: float
+
+
 @dataclass
 class Plan:
     weights: dict[Slot, WeightPlan] = field(default_factory=dict)
@@ -141,6 +152,10 @@ class Plan:
     inputs: dict[str, Quantizer] = field(default_factory=dict)
     outputs: dict[str, Quantizer] = field(default_factory=dict)
     """With `inputs`: the quantized interface, if one was asked for."""
+    output_noise: dict[Slot, float] = field(default_factory=dict)
+    """What each weight's node alone is predicted to cost the output that it harms most."""
+    prices: Prices | None = None
+    """At which the search made its choices."""
 
     def __getitem__(self, weight: Weight) -> WeightPlan:
         return self.weights[weight.slot]

@@ -1,25 +1,30 @@
-"""Making a plan: the algorithms, in order."""
+"""Making a plan: the algorithms, in order, around one search."""
 
-import numpy as np
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from qtool import progress
 from qtool.errors import QtoolError
-from qtool.graph.layers import Layer
-from qtool.quantization.algorithms import rounding
+from qtool.graph.layers import Layer, Weight
 from qtool.quantization.algorithms.byte_inputs import use_byte_inputs
 from qtool.quantization.algorithms.equalisation import equalise
-from qtool.quantization.algorithms.smoothing import smooth
 from qtool.quantization.context import PlanningContext
+from qtool.quantization.effects import Effects
 from qtool.quantization.interface import plan_interface
-from qtool.quantization.other_weights import plan_other_weights
+from qtool.quantization.other_weights import plan_other_weights, why_float
+from qtool.quantization.parameters import quantize_parameters
 from qtool.quantization.placement import RangePlacer
-from qtool.quantization.plan import Plan, QuantizedWeights, TensorPlan, WeightPlan
+from qtool.quantization.plan import Plan, Prices, TensorPlan
 from qtool.quantization.rows import quantizer_by_origin
+from qtool.quantization.search.applying import apply_choices
+from qtool.quantization.search.choices import Choice
+from qtool.quantization.search.correction import corrected
+from qtool.quantization.search.costs import CostModel
+from qtool.quantization.search.groups import GroupFinder
+from qtool.quantization.search.ladder import Ladder, Rung, chosen
+from qtool.quantization.search.limits import Limits, default_rung
 from qtool.quantization.selection import Overrides, left_out, select_layers
-from qtool.signature import Array
-
-_Rounded = dict[object, list[tuple[QuantizedWeights, Array]]]
-"""By weight: each set of codes made of it, with its scales before any map of the outputs."""
+from qtool.quantization.sensitivity.simulation import Sensitivity
 
 
 def check_options(context: PlanningContext) -> None:
@@ -36,100 +41,127 @@ def check_options(context: PlanningContext) -> None:
     left_out(context)
 
 
-def make_plan(
-    context: PlanningContext,
-    overrides: Overrides | None = None,
-    *,
-    weight_share: float = 1.0,
-    with_weights: bool = True,
-) -> Plan:
-    """`weight_share` is the part of the weights' noise that later steps are expected to leave."""
-    overrides, excluded, plan = overrides or {}, left_out(context), Plan()
-    select_layers(context, plan, excluded, overrides)
-    for name, quantizer in context.trained_quantizers.items():
-        plan.tensors[name] = TensorPlan(quantizer, is_result=True)
-    if context.calibration is not None:
-        use_byte_inputs(context, plan)
-        _rescale(context, plan, overrides, weight_share)
-        RangePlacer(context, plan, excluded).place()
-    for layer in context.layers:
-        planned = plan[layer]
-        if planned.formats.is_by_row and planned.input is None:  # no statistics have chosen one
-            planned.input = quantizer_by_origin(layer.input, planned.formats.input)
-    plan_interface(context, plan)
-    if with_weights:
-        shared: _Rounded = {}
-        with progress.task("Quantizing weights", len(context.layers)) as advance:
-            for layer in context.layers:
-                if not plan[layer].formats.weights.is_float:
-                    _quantize_parameters(context, layer, plan[layer], shared)
-                advance(1)
-    plan_other_weights(context, plan, excluded, overrides)
-    order = {node.name: index for index, node in enumerate(context.model.graph.all_nodes())}
-    plan.weights = dict(sorted(plan.weights.items(), key=lambda item: order[item[0].node]))
-    return plan
+def make_plan(context: PlanningContext, *, with_weights: bool = True) -> Plan:
+    """The default one."""
+    planner = Planner(context)
+    return planner.plan(planner.decisions(planner.default()), with_weights=with_weights)
 
 
-def _rescale(
-    context: PlanningContext, plan: Plan, overrides: Overrides, weight_share: float
-) -> None:
-    options = context.options
-    trained = {
-        layer.name
-        for layer in context.layers
-        if context.trained_codes(layer) is not None or layer.input.name in plan.tensors
-    }
-    rescalable = {
-        node: layer
-        for node, layer in context.layer_at.items()
-        if not plan[layer].formats.weights.is_float
-        and context.readers_of[layer.value] == 1
-        and layer.has_output_channels
-        and layer.name not in trained
-    }
-    # One scale for all of a layer's weights could not absorb its outputs' scales.
-    if options.rescale and options.per_channel:
-        equalise(context, plan, rescalable, weight_share)
-    frozen = {*plan.byte_inputs, *trained}
-    if options.input_type != "float":
-        frozen.update(x.name for x in context.layers if x.input in context.model.graph.inputs)
-    smooth(context, plan, frozen, {*overrides, *frozen}, weight_share)
+@dataclass(frozen=True)
+class Decisions:
+    """What settles a plan. The prices choose each layer's ranges within its treatment."""
+
+    treatments: Overrides
+    prices: Prices
 
 
-def scales_for(
-    context: PlanningContext, layer: Layer, planned: WeightPlan, filters: Array, bias: Array | None
-) -> Array:
-    formats, bias_in_steps = planned.formats, None
-    if bias is not None and formats.is_static and planned.input:
-        bias_in_steps = bias / planned.input.scale
-    scale = rounding.weight_scales(
-        filters, formats.weights, formats.input, bias_in_steps, context.trained_codes(layer)
-    )
-    if layer.output_axis and scale.ndim:  # groups lie along axis 0, and so share the scales
-        scale = np.tile(scale.reshape(len(filters), -1).max(0), len(filters))
-    return scale
+class Planner:
+    """Finds every choice once. Any rung of their ladder can then be made into a plan."""
 
+    def __init__(self, context: PlanningContext, saved: Overrides | None = None) -> None:
+        self.context, self._saved = context, saved or {}
+        self._excluded, self.effects, self._start = left_out(context), Effects(context), Plan()
+        select_layers(context, self._start, self._excluded)
+        for name, quantizer in context.trained_quantizers.items():
+            self._start.tensors[name] = TensorPlan(quantizer, is_result=True)
+        if context.calibration is not None:
+            use_byte_inputs(context, self._start)
+        self._trained = {
+            layer.name
+            for layer in context.layers
+            if context.trained_codes(layer) is not None or layer.input.name in self._start.tensors
+        }
+        self._equalise()
+        self._frozen = {*self._start.byte_inputs, *self._trained}
+        if context.options.input_type != "float":
+            inputs = context.model.graph.inputs
+            self._frozen.update(x.name for x in context.layers if x.input in inputs)
+        self._reasons = why_float(context, self._excluded)
+        self.costs = CostModel(context, self._start)
+        finder = GroupFinder(context, self.effects, self.costs, self._start, self._frozen)
+        others = [weight for weight in context.other_weights if not self._reasons[weight]]
+        self._groups = finder.groups(others, self._saved)
 
-def _quantize_parameters(
-    context: PlanningContext,
-    layer: Layer,
-    layer_plan: WeightPlan,
-    shared: _Rounded,
-) -> None:
-    filters, bias = rounding.mapped_parameters(layer, layer_plan)
-    scale = scales_for(context, layer, layer_plan, filters, bias)
-    # A map of the outputs changes only their scales, so a shared weight keeps one set of codes.
-    unmapped = scale * (layer_plan.output_map.scale if layer_plan.output_map and scale.ndim else 1)
-    key = layer.value, layer.axes, filters.shape, layer_plan.input_map, scale.shape
-    earlier = shared.setdefault(key, [])
-    weights = next((w for w, its in earlier if np.allclose(its, unmapped, 1e-5, 0)), None)
-    if weights is None:
-        weights = rounding.round_to_nearest(filters, scale, layer_plan.formats.weights)
-        earlier.append((weights, unmapped))
-    elif not np.array_equal(weights.scale, scale):
-        weights = QuantizedWeights(weights.codes, scale)
-    layer_plan.weights, layer_plan.bias = weights, bias
-    source = context.typical_input_of(layer)
-    if context.options.bias_correction and source is not None and layer.takes_correction:
-        mean = source.rescaled_by(layer_plan.input_map).mean
-        layer_plan.bias = rounding.corrected_bias(filters, bias, layer_plan.weights, mean)
+    def default(self, limits: Limits | None = None) -> Rung:
+        ladder = Ladder(self._groups, self.costs.whole, self._is_usual)
+        return default_rung(ladder, limits or Limits(), is_measured=self.effects.is_measured)
+
+    def corrected(self, start: Rung, simulated: Sequence[Sensitivity]) -> Ladder:
+        """For a budget, which may also take what the default would not."""
+        groups = list(corrected(chosen(self._groups, start), simulated))
+        is_dynamic = self.context.options.activations == "dynamic"
+
+        def is_allowed(weight: Weight, choice: Choice) -> bool:
+            return self._is_usual(weight, choice) or not (is_dynamic and choice.formats.is_static)
+
+        return Ladder(groups, self.costs.whole, is_allowed)
+
+    def decisions(self, rung: Rung) -> Decisions:
+        pairs = [
+            pair
+            for group, _, choices in chosen(self._groups, rung)
+            for pair in zip(group.weights, choices, strict=True)
+        ]
+        # A node with several weights is treated as its largest is.
+        pairs.sort(key=lambda pair: pair[0].tensor.size)
+        treatments = {weight.name: (choice.formats.treatment, "") for weight, choice in pairs}
+        return Decisions({**treatments, **self._saved}, rung.prices)
+
+    def plan(self, decisions: Decisions, *, with_weights: bool = True) -> Plan:
+        context, start, wanted = self.context, self._start, decisions.treatments
+
+        def is_wanted(weight: Weight, choice: Choice) -> bool:
+            return weight.name not in wanted or wanted[weight.name][0] == choice.formats.treatment
+
+        (rung,) = Ladder(self._groups, self.costs.whole, is_wanted).at([decisions.prices])
+        plan = Plan(**{name: copy.copy(part) for name, part in vars(start).items()})
+        plan.weights = {slot: replace(planned) for slot, planned in start.weights.items()}
+        plan.prices, reasons = rung.prices, dict(self._reasons)
+        unrounded = apply_choices(plan, chosen(self._groups, rung), wanted, reasons)
+        if not self.effects.is_measured:
+            plan.output_noise.clear()
+        if context.calibration is not None:
+            price, in_float = rung.prices.time / self.costs.whole.time, self.costs.broken_chain
+            excluded = {*self._excluded, *unrounded}
+            RangePlacer(
+                context, self.effects, plan, excluded, lambda value: price * in_float(value).time
+            ).place()
+        for layer in context.layers:
+            planned = plan[layer]
+            if planned.formats.is_by_row and planned.input is None:  # no statistics have chosen one
+                planned.input = quantizer_by_origin(layer.input, planned.formats.input)
+        plan_interface(context, plan)
+        if with_weights:
+            quantize_parameters(context, self.effects, plan)
+        plan_other_weights(context, plan, reasons)
+        order = {node.name: index for index, node in enumerate(context.model.graph.all_nodes())}
+        plan.weights = dict(sorted(plan.weights.items(), key=lambda item: order[item[0].node]))
+        return plan
+
+    def _is_usual(self, weight: Weight, choice: Choice) -> bool:
+        treatment = choice.formats.treatment
+        if weight.name in self._saved:
+            return treatment == self._saved[weight.name][0]
+        if not isinstance(weight, Layer):
+            return self.effects.is_measured or treatment != "float"
+        if treatment == self._start[weight].formats.treatment:
+            return True
+        if choice.formats.is_integer:
+            return self.context.options.activations == "auto" and weight.name not in self._frozen
+        # No layer leaves int8 on a guess.
+        is_known = self.effects.is_measured and self.context.input_of(weight) is not None
+        return is_known and weight.name not in self._trained
+
+    def _equalise(self) -> None:
+        context, options = self.context, self.context.options
+        rescalable = {
+            node: layer
+            for node, layer in context.layer_at.items()
+            if not self._start[layer].formats.weights.is_float
+            and context.readers_of[layer.value] == 1
+            and layer.has_output_channels
+            and layer.name not in self._trained
+        }
+        # One scale for all of a layer's weights could not absorb its outputs' scales.
+        if context.calibration and options.rescale and options.per_channel:
+            equalise(context, self.effects, self._start, rescalable)

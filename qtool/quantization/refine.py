@@ -1,9 +1,8 @@
-"""`--effort high`: better plans from the samples themselves, and a measured choice among them."""
+"""`--effort high`: weights rounded against the samples themselves."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,63 +16,31 @@ from qtool.quantization.algorithms import compensation, rounding
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.covariance import Covariance, covariances
 from qtool.quantization.emit import emit
+from qtool.quantization.parameters import scales_for
 from qtool.quantization.plan import Plan
-from qtool.quantization.planner import make_plan, scales_for
-from qtool.quantization.selection import Overrides
-from qtool.quantization.targets import BY_ROW
 from qtool.resources import Resources
 from qtool.signature import Array
 
-_WEIGHT_NOISE_LEFT = 0.5
 _MAX_DEPTH = 1 << 14  # the covariance of a deeper filter would take over a gigabyte
-_ALL_DYNAMIC_COST_DB = 0.3
+_CHECKED_ONE_IN = 5
 
 _log = logging.getLogger("qtool")
 
 
-class _Candidate(NamedTuple):
-    label: str
-    plan: Plan
-    cost_db: float = 0.0
-    """What it must gain to be worth its time when it runs."""
-
-
-def refine(
-    context: PlanningContext,
-    dataset: Dataset,
-    overrides: Overrides,
-    resources: Resources,
-) -> Plan:
-    """The default plan competes too, so the result is never worse on these samples."""
-    rounded = make_plan(context, overrides, weight_share=_WEIGHT_NOISE_LEFT)
-    candidates = [_Candidate("compensated rounding", rounded)]
-    if wider := _all_dynamic(context, rounded, overrides):
-        plan = make_plan(context, wider, weight_share=_WEIGHT_NOISE_LEFT)
-        label = "compensated rounding and dynamic ranges"
-        candidates.append(_Candidate(label, plan, _ALL_DYNAMIC_COST_DB))
-    plans = [candidate.plan for candidate in candidates]
+def refine(context: PlanningContext, plain: Plan, dataset: Dataset, resources: Resources) -> Plan:
+    """The plain plan is kept if it does better on samples that the rounding was not fitted to."""
+    checked = range(_CHECKED_ONE_IN - 1, len(dataset), _CHECKED_ONE_IN)
+    if not checked:
+        return plain
+    fitted = dataset.subset(sorted(set(range(len(dataset))).difference(checked)))
+    plan = replace(plain, weights={slot: replace(x) for slot, x in plain.weights.items()})
     layers = [x for x in context.layers if context.readers_of[x.value] == 1 and _can_compensate(x)]
-    layers = [x for x in layers if any(plan[x].weights for plan in plans)]
-    for layer, covariance in covariances(context, layers, dataset, resources):
-        for plan in plans:
-            _compensate(context, plan, layer, covariance)
-    candidates.insert(0, _Candidate("default rounding", make_plan(context, overrides)))
-    sqnrs = _output_sqnrs(context, [x.plan for x in candidates], dataset, resources)
-    for candidate, db in zip(candidates, sqnrs, strict=True):
-        _log.info("With %s: %.1f dB on the samples.", candidate.label, db)
-    merits = [db - candidate.cost_db for candidate, db in zip(candidates, sqnrs, strict=True)]
-    return candidates[merits.index(max(merits))].plan
-
-
-def _all_dynamic(context: PlanningContext, plan: Plan, overrides: Overrides) -> Overrides | None:
-    """Tried only on a model that has dynamic layers already, so that a static one stays so."""
-    has_dynamic = any(plan[layer].formats.is_by_row for layer in context.layers)
-    if context.options.activations != "auto" or not has_dynamic:
-        return None
-    settled = {*overrides, *plan.byte_inputs}
-    layers = [x for x in context.layers if context.allows(x, BY_ROW) and x.name not in settled]
-    moved: Overrides = {x.name: ("dynamic", "dynamic ranges measured better") for x in layers}
-    return {**moved, **overrides} if any(plan[x].formats.is_static for x in layers) else None
+    layers = [layer for layer in layers if plan[layer].weights]
+    for layer, covariance in covariances(context, layers, fitted, resources):
+        _compensate(context, plan, layer, covariance)
+    before, after = _output_sqnrs(context, [plain, plan], dataset.subset(checked), resources)
+    _log.info("Compensated rounding gives %.1f dB, and plain rounding %.1f dB.", after, before)
+    return plan if after > before else plain
 
 
 def _can_compensate(layer: Layer) -> bool:

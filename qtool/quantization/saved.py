@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from qtool.errors import QtoolError, some_of, suggestion
 from qtool.files import write_atomically
@@ -16,13 +16,14 @@ from qtool.options import gather
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.formats import Treatment
 from qtool.quantization.options import QuantizeOptions
-from qtool.quantization.plan import Plan
+from qtool.quantization.plan import Plan, Prices
 from qtool.quantization.planner import make_plan
 from qtool.quantization.selection import Overrides, left_out
 
 FORMAT = "qtool-plan"
-VERSION = 1
+VERSION = 2
 _MAX_BYTES = 64 << 20
+_Price = Annotated[float, Field(gt=0, lt=1e30)]
 
 
 class _Layer(BaseModel):
@@ -40,6 +41,7 @@ class _File(BaseModel):
     format: str
     version: int
     options: dict[str, Any] = {}
+    prices: tuple[_Price, _Price, _Price] | None = None
     layers: list[_Layer]
 
 
@@ -48,6 +50,8 @@ class SavedPlan:
     path: Path
     options: QuantizeOptions
     layers: Mapping[str, _Layer]
+    prices: Prices | None
+    """Version 1 has none, so its ranges are chosen as the default's are."""
 
     @property
     def overrides(self) -> Overrides:
@@ -126,7 +130,8 @@ class SavedPlan:
 
 def write_plan(path: Path, options: QuantizeOptions, plan: Plan) -> None:
     """One layer a line, so that plans compare well under version control."""
-    head = {"format": FORMAT, "version": VERSION, "options": _changed(options)}
+    head: dict[str, object] = {"format": FORMAT, "version": VERSION, "options": _changed(options)}
+    head["prices"] = plan.prices
     layers = (
         {"name": x.name, "op_type": x.op_type, "treatment": x.treatment, "reason": x.reason}
         for x in plan.nodes()
@@ -146,10 +151,10 @@ def read_plan(path: Path) -> SavedPlan:
     document = _document(path)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise QtoolError(f"{path} is not a plan. Write one with `qtool quantize --save-plan`.")
-    if document.get("version") != VERSION:
+    if document.get("version") not in (1, VERSION):
         raise QtoolError(
             f"The plan {path} has version {document.get('version')!r}, and this qtool reads "
-            f"version {VERSION}. Upgrade qtool."
+            f"up to version {VERSION}. Upgrade qtool."
         )
     try:
         file = _File.model_validate(document)
@@ -164,7 +169,7 @@ def read_plan(path: Path) -> SavedPlan:
     for layer in file.layers:
         if layers.setdefault(layer.name, layer) is not layer:
             raise QtoolError(f"The plan {path} lists {layer.name!r} twice. Remove one.")
-    return SavedPlan(path, options, layers)
+    return SavedPlan(path, options, layers, file.prices and Prices(*file.prices))
 
 
 def _document(path: Path) -> object:

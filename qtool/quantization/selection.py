@@ -18,7 +18,7 @@ from qtool.quantization.plan import Plan, WeightPlan
 from qtool.signature import Array
 
 Overrides = Mapping[str, tuple[Treatment, str]]
-"""Treatments, with their reasons, that a budget search or a saved plan imposes on layers."""
+"""Treatments, with their reasons, that a saved plan imposes on layers."""
 
 _LEAST_REPORTED_WEIGHTS = 256
 _BOTH_COMPUTED = "both factors are computed at run time"
@@ -44,11 +44,10 @@ def left_out(context: PlanningContext) -> dict[ir.Node, str]:
     return reasons
 
 
-def select_layers(
-    context: PlanningContext, plan: Plan, excluded: Mapping[ir.Node, str], overrides: Overrides
-) -> None:
+def select_layers(context: PlanningContext, plan: Plan, excluded: Mapping[ir.Node, str]) -> None:
+    """Each goes as far into integers as it can. The search may then take it back."""
     for layer in context.layers:
-        formats, reason = _first_formats(context, layer, excluded, overrides)
+        formats, reason = _first_formats(context, layer, excluded)
         size, macs = layer.tensor.size, _macs(context, layer)
         plan.weights[layer.slot] = WeightPlan(layer.node.op_type, formats, reason, size, macs)
     known = {*context.layer_at, *(weight.node for weight in context.other_weights)}
@@ -77,33 +76,26 @@ def _matches(pattern: str, nodes: list[ir.Node], flag: str) -> list[ir.Node]:
 
 
 def _first_formats(
-    context: PlanningContext, layer: Layer, excluded: Mapping[ir.Node, str], overrides: Overrides
+    context: PlanningContext, layer: Layer, excluded: Mapping[ir.Node, str]
 ) -> tuple[LayerFormats, str]:
     if layer.node in excluded:
         return LayerFormats(), excluded[layer.node]
     bias = layer.bias()
     if not all(map(is_safe_to_square, [layer.tensor.numpy(), *([] if bias is None else [bias])])):
         return LayerFormats(), "its weights hold an infinity or NaN, or exceed 1e15"
-    wanted, reason = overrides.get(layer.name, (None, ""))
     weight_only, dynamic = context.formats(layer), context.formats(layer, context.dynamic)
-    if wanted in ("float", "weight_only"):
-        return LayerFormats() if wanted == "float" else weight_only, reason
     if not context.allows(layer, context.target.activations):
         return weight_only, f"ONNX has no integer {layer.node.op_type}"
     can_be_dynamic = context.allows(layer, context.dynamic)
     if context.calibration is None or str(layer.input.name) not in context.calibration.tensors:
         is_dynamic = can_be_dynamic and context.options.activations != "static"
-        reason = (
-            "calibration did not see its input" if context.calibration else "no calibration data"
-        )
+        reason = _UNSEEN if context.calibration else "no calibration data"
         return dynamic if is_dynamic else weight_only, reason
     if context.distribution(layer.input) is None:
         return weight_only, "its input held an infinity or NaN"
-    if can_be_dynamic and wanted == "dynamic":
-        return dynamic, reason
-    if can_be_dynamic and wanted is None and context.options.activations == "dynamic":
+    if can_be_dynamic and context.options.activations == "dynamic":
         return dynamic, "--activations dynamic"
-    return context.formats(layer, context.target.activations), reason or "calibrated ranges"
+    return context.formats(layer, context.target.activations), "calibrated ranges"
 
 
 def _macs(context: PlanningContext, layer: Layer) -> int:

@@ -14,6 +14,26 @@ _SYMMETRIC = replace(CALIBRATED, dtype="int8", symmetric=True)
 
 
 @dataclass(frozen=True, kw_only=True)
+class Times:
+    """In int8 multiply-accumulates, as ONNX Runtime 1.32 spends them on convolutional networks and
+    transformers. Measured on an AMD EPYC with AVX-512 VNNI; without VNNI, int8 gains less."""
+
+    mac: tuple[float, float] = 1.0, 2.25
+    """In int8 and in float."""
+    depthwise_mac: tuple[float, float] = 6.0, 7.0
+    value: float = 25.0
+    """For each value that an elementwise operator passes over."""
+    float_result: float = 0.8
+    """The part of a float layer's time that an integer one takes on with a float result."""
+    float_layers: float = 0.3
+    """Of the model's time, shared out among its layers: the price of leaving int8 at all."""
+    island: float = 0.08
+    """Of the model's time: a float layer amid integer ones keeps it off integer-only hardware."""
+    dynamic: float = 0.1
+    """Likewise for a dynamic layer in a convolutional network."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
     inputs: Mapping[str, tuple[Format, ...]]
     """By operator: the formats in which a layer can take its input, and so run in integers."""
@@ -28,6 +48,7 @@ class Target:
     """The runtime has QLinearConv, MatMulInteger and their kin."""
     quantizes_results: bool = True
     """A Conv runs in integers only if its result is quantized; its neighbours then can, too."""
+    times: Times = Times()
 
 
 _ON_CPUS = {

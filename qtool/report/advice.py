@@ -78,14 +78,14 @@ def _for_accuracy(report: Report) -> Iterator[str]:
     if made and made.budget:
         if not made.budget.met:
             yield (
-                "Loosen the budget, give the search more samples, or let more of the work leave "
-                "int8, as with `--min-int8-share 25%`."
+                "Loosen the budget, give the search more samples, or loosen `--min-int8-share` and "
+                "`--max-size` if you gave them."
             )
     elif "plan" in report.options or "search" in report.options:
         yield "Leave out `--plan` and `--no-search`, so that a budget can move layers."
     elif report.lowest_sqnr_db is not None:
         goal = max(20, round(report.lowest_sqnr_db) + 3)
-        yield _requantize(report, "Move the fewest layers out of int8 for a budget", min_sqnr=goal)
+        yield _requantize(report, "Spend more time and size on accuracy", min_sqnr=goal)
 
 
 def _requantize(report: Report, purpose: str, **changes: JsonValue) -> str:

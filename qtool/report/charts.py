@@ -68,6 +68,9 @@ def tiles(report: Report) -> list[Tile]:
     if latency := report.latency:
         speed = f"{quantity(latency.speedup, 'x')} float's speed"
         found.append(Tile("Latency", quantity(latency.quantized_ms, "ms"), speed))
+    if latency and (stock_ms := latency.onnxruntime_ms) is not None:
+        speed = f"{quantity(latency.float_ms / stock_ms, 'x')} float's speed"
+        found.append(Tile("In ONNX Runtime", quantity(stock_ms, "ms"), speed))
     found.append(Tile("In int8", percent(report.coverage.int8_mac_fraction), "of the arithmetic"))
     return found
 
@@ -81,10 +84,10 @@ def gauge(gate: GateResult) -> Gauge:
 
 
 def sensitivity(report: Report) -> list[Bar]:
-    """Bars grow with the error's amplitude. Without the layer analysis, local SQNR stands in."""
+    """Bars grow with the error's amplitude. Without the layer analysis, they are predicted."""
     planned = report.quantization.layers if report.quantization else []
     measured = [(c.output_sqnr_db, c.name, c.blame or "both") for c in report.layers or ()] or [
-        (p.local_sqnr_db, p.name, "both") for p in planned if p.local_sqnr_db is not None
+        (p.output_sqnr_db, p.name, "both") for p in planned if p.output_sqnr_db is not None
     ]
     worst = sorted(row for row in measured if row[0] < MAX_SQNR_DB)[:MAX_BARS]
     return [

@@ -26,6 +26,8 @@ class PlannedLayer(Section):
     macs: int | None = None
     """Multiply-accumulates for one sample."""
     weights: int | None = None
+    output_sqnr_db: float | None = None
+    """Of the worst output with only this layer quantized, as predicted from the calibration."""
     local_sqnr_db: float | None = None
     """Of this layer's output, given float inputs."""
 
@@ -54,7 +56,7 @@ class MovedLayer(Section):
 
 
 class Budget(Section):
-    """The search for the fewest changes that meet `--max-drop` or `--min-sqnr`."""
+    """The search for the cheapest model that meets `--max-drop`, `--min-sqnr` or else 20 dB."""
 
     target: str
     met: bool

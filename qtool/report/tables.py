@@ -89,6 +89,12 @@ def metrics(report: Report) -> Table:
         note = (
             f"Latency is for one call, against float in {wording.runtime(latency.float_runtime)}."
         )
+    if latency and (stock_ms := latency.onnxruntime_ms) is not None:
+        speedup = quantity(latency.float_ms / stock_ms, "x")
+        rows[-1] = ("latency in qtool", *rows[-1][1:])
+        rows.append(
+            ("in ONNX Runtime", times[0], quantity(stock_ms, "ms"), f"{speedup} the speed", "")
+        )
     rows.append(("int8 share", "", percent(report.coverage.int8_mac_fraction), "", ""))
     planned = ", as planned" * (report.coverage.source == "plan")
     note = f"{note} The int8 share is of multiply-accumulates{planned}.".strip()
@@ -253,6 +259,9 @@ def plan_sentences(report: Report) -> list[str]:
     if made and made.layers:
         counts = Counter(layer.treatment for layer in made.layers).most_common()
         found.append(f"Layers: {', '.join(f'{n} {treatment_name(t)}' for t, n in counts)}.")
+    latency = report.latency
+    if latency and (latency.onnxruntime_ms or 0) > latency.float_ms:
+        found.append("In ONNX Runtime on this machine, this file is slower than the float model.")
     budget = made.budget if made else None
     if budget and not budget.samples_searched:
         outcome = "holds, so nothing was searched" if budget.met else "was not met"

@@ -8,11 +8,16 @@ from click.testing import CliRunner
 import qtool
 from qtool.api import budget
 from qtool.cli.quantize import command
-from tests.fragile import labelled, perceptron, samples, treatments
+from tests.fragile import labelled, miss_the_fault, perceptron, samples, treatments
 
 
 def moved(report):
     return {layer.name: layer.after for layer in report.quantization.budget.moved}
+
+
+@pytest.fixture(autouse=True)
+def wrong_prediction(monkeypatch):
+    miss_the_fault(monkeypatch)
 
 
 @pytest.fixture
@@ -42,7 +47,7 @@ def searched(monkeypatch):
 @pytest.mark.parametrize(("fault", "cure"), [("weights", "float"), ("activations", "weight_only")])
 def test_a_planted_layer_ranks_first_and_moves_alone(tmp_path, out, caplog, fault, cure):
     model, held_out = perceptron(tmp_path / "float.onnx", fault), samples(64, seed=2)
-    default = qtool.quantize(model, out, data=samples(96), allow_collapse=True)
+    default = qtool.quantize(model, out, data=samples(96), allow_collapse=True, search=False)
     ranked = qtool.evaluate(model, out, held_out, layers=True).layers
     assert (ranked[0].name, ranked[0].blame) == ("fc2", fault)
     assert ranked[0].output_sqnr_db < 15 < 30 < ranked[1].output_sqnr_db
@@ -160,3 +165,28 @@ def test_a_large_model_is_searched_though_its_plan_has_dropped_the_weights(
     monkeypatch.setattr(import_module("qtool.api.quantize"), "LARGE_MODEL_BYTES", 0)
     report = qtool.quantize(fragile, out, data=samples(96), min_sqnr=25)
     assert moved(report) == {"fc2": "float"}
+
+
+def test_with_no_budget_a_check_below_20_db_is_searched_too(fragile, out):
+    report = qtool.quantize(fragile, out, data=samples(64), eval_data=samples(40, seed=2))
+    found = report.quantization.budget
+    assert (report.passed, found.met, moved(report)) == (True, True, {"fc2": "float"})
+    assert (found.target, found.samples_reported) == ("the default's aim of 20 dB", 40)
+    assert [gate.name for gate in report.gates] == ["collapse"]
+
+
+def test_with_no_budget_the_held_out_samples_change_no_model(tmp_path, out, searched):
+    model, louder = perceptron(tmp_path / "float.onnx"), {"x": 4 * samples(64, seed=2)["x"]}
+    options = {"data": samples(64), "activations": "static", "allow_collapse": True}
+    qtool.quantize(model, tmp_path / "plain.onnx", **options)
+    report = qtool.quantize(model, out, eval_data=louder, **options)
+    assert report.outputs["y"].sqnr_db < 20
+    assert out.read_bytes() == (tmp_path / "plain.onnx").read_bytes()
+    assert searched.isdisjoint(row.tobytes() for row in louder["x"])
+
+
+def test_a_searched_plan_replays_to_the_same_bytes(fragile, out, tmp_path):
+    plan, again = tmp_path / "plan.json", tmp_path / "again.onnx"
+    assert moved(qtool.quantize(fragile, out, data=samples(96), min_sqnr=34, save_plan=plan))
+    qtool.quantize(fragile, again, data=samples(96), plan=plan)
+    assert again.read_bytes() == out.read_bytes()

@@ -11,6 +11,7 @@ from qtool.errors import QtoolError
 from tests.fragile import LAYERS, perceptron, samples, treatments
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "plan-version-1.json"
+VERSION_2 = VERSION_1.with_name("plan-version-2.json")
 
 
 @pytest.fixture
@@ -38,11 +39,13 @@ def test_a_searched_plan_gives_a_retrained_model_the_same_treatments(tmp_path, r
     assert again.read_bytes() == first.read_bytes()
 
 
-def test_version_1_is_read_and_written_back(tmp_path, replay):
-    report = replay(save_plan=tmp_path / "copy.json")
+@pytest.mark.parametrize("stored", [VERSION_1, VERSION_2])
+def test_each_version_is_read_and_written_back_as_the_newest(tmp_path, replay, stored):
+    report = replay(stored, save_plan=tmp_path / "copy.json")
     expected = ["static", "dynamic", "float", "weight_only", "static"]
     assert treatments(report) == dict(zip(LAYERS, expected, strict=True))
-    assert (tmp_path / "copy.json").read_text() == VERSION_1.read_text()
+    written, old = (json.loads(path.read_text()) for path in (tmp_path / "copy.json", stored))
+    assert written == {"prices": written["prices"]} | old | {"version": 2}
 
 
 def test_a_plan_is_never_searched_from(replay):
@@ -88,7 +91,7 @@ def test_a_treatment_that_cannot_be_kept_is_refused(replay):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda plan: plan.update(version=2), "Upgrade qtool"),
+        (lambda plan: plan.update(version=3), "Upgrade qtool"),
         (lambda plan: plan.pop("format"), "is not a plan"),
         (lambda plan: plan["options"].update(metod="mse"), "Did you mean 'method'"),
         (lambda plan: plan["options"].update(method="best"), "not 'best'"),

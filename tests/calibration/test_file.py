@@ -26,6 +26,7 @@ def test_a_file_of_each_version_opens_whole_and_quantizes(tmp_path, version):
     assert set(calibration.tensors) == {"x", "r", "p", "f", "y", *added}
     assert calibration.tensors["x"].counts.sum() == 24 * 3 * 6 * 6
     assert len(calibration.sketch.hashes) == 24
+    assert calibration.sensitivities.outputs == (("y",) if version == 2 else ())
     report = qtool.quantize(model, tmp_path / "int8.onnx", calibration=stored)
     assert [layer.treatment for layer in report.quantization.layers] == ["static", "static"]
     feeds = {"x": normal(8, 3, 6, 6, std=0.9)}

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -13,7 +14,7 @@ from click.testing import CliRunner
 from qtool.cli import main
 from qtool.evaluation import runners
 from qtool.report.wording import code_spans
-from tests.fragile import labelled, perceptron, samples
+from tests.fragile import labelled, miss_the_fault, perceptron, samples
 
 
 def run(line):
@@ -40,12 +41,13 @@ def in_a_folder_with_models(tmp_path, monkeypatch):
 def test_a_collapsed_model_is_rejected_unless_that_is_allowed():
     Path("out.onnx").write_text("the good model")
     line = "quantize fragile.onnx --data calib.npz -o out.onnx --report r.xml --confidence 0.99"
+    line += " --min-int8-share 100%"  # or the fragile layer would stay float
     result = run(line)
     assert (result.exit_code, report()["passed"], report()["collapsed"]) == (1, False, True)
     assert result.stdout.splitlines()[-1].startswith("FAILED: The quantized model has collapsed")
     assert Path("out.onnx").read_text() == "the good model"
-    (case,) = ElementTree.parse("r.xml").iter("testcase")
-    assert (case.get("name"), case.find("failure") is not None) == ("collapse", True)
+    cases = ElementTree.parse("r.xml").iter("testcase")
+    assert [case.get("name") for case in cases if case.find("failure") is not None] == ["collapse"]
     assert run("eval fragile.onnx out.rejected.onnx --data calib.npz").exit_code == 1
 
     assert run(f"{line} --allow-collapse").exit_code == 0
@@ -95,7 +97,11 @@ def test_junit_cases_have_distinct_names_and_a_time():
     assert all(float(case.get("time")) > 0 for case in cases)
 
 
-def test_each_suggested_command_runs_as_printed():
+def test_each_suggested_command_runs_as_printed(monkeypatch):
+    miss_the_fault(monkeypatch)
+    monkeypatch.setattr(  # and only a budget is searched for
+        "qtool.api.quantize.sought", lambda gates, _: replace(gates, allow_collapse=True)
+    )
     Path("my reader.py").write_text(
         "import numpy\ndef rows(path):\n    yield numpy.loadtxt(path, 'f4')\n"
     )

@@ -17,7 +17,8 @@ from qtool.graph.save import save_model
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit import emit
 from qtool.quantization.options import QuantizeOptions
-from qtool.quantization.planner import make_plan
+from qtool.quantization.planner import Planner
+from qtool.quantization.search.limits import Limits
 from qtool.report.schema import Report
 from tests.engine.models import oracle, sqnr_db
 
@@ -116,7 +117,10 @@ class Result:
         return min(figures)
 
 
-def planned(folder, model, data, /, **options):
+ALL_INT8 = Limits(float_macs=0)
+
+
+def planned(folder, model, data, /, limits=None, **options):
     """Only calibrates, plans and emits: there is no verdict, timing or report."""
     source, path = _saved(folder, model)
     samples = options.pop("data", data)
@@ -124,7 +128,8 @@ def planned(folder, model, data, /, **options):
     context = PlanningContext(
         normalise(load_model(source)), calibration, QuantizeOptions(**options)
     )
-    plan = make_plan(context)
+    planner = Planner(context)
+    plan = planner.plan(planner.decisions(planner.default(limits)))
     save_model(emit(context, plan), path)
     onnx.checker.check_model(path, full_check=True)
     return Result(model, path, data, {node.name: node for node in plan.nodes()})

@@ -7,7 +7,7 @@ from qtool.quantization.pairs import can_saturate, pair_positions
 from qtool.quantization.targets import CALIBRATED, INT8_WEIGHTS, TARGETS
 from tests.engine.models import oracle, parse
 from tests.quantization.kinds import KINDS, SAME, images, rows, tokens
-from tests.quantization.kit import kernel, matrix, normal, planned, quantized
+from tests.quantization.kit import ALL_INT8, kernel, matrix, normal, planned, quantized
 
 SHAPES = [(1, 5, 8, 1), (1, 4, 3, 9), (2, 3, 5, 4), (3, 2, 1, 9), (1, 2, 7, 1)]
 
@@ -27,8 +27,8 @@ def test_rescaling_repairs_uneven_channels_on_new_samples(tmp_path, name):
     model, data = KINDS[name]()
     shape = data["x"].shape[1:]
     data, fresh = {"x": normal(128, *shape, seed=1)}, {"x": normal(64, *shape, seed=2)}
-    plain = planned(tmp_path, model, data, rescale=False).sqnr_db(fresh)
-    assert planned(tmp_path, model, data).sqnr_db(fresh) > max(plain + 8, 28)
+    plain = planned(tmp_path, model, data, ALL_INT8, rescale=False).sqnr_db(fresh)
+    assert planned(tmp_path, model, data, ALL_INT8).sqnr_db(fresh) > max(plain + 8, 28)
 
 
 def test_layer_norm_absorbs_the_smoothing(tmp_path):
@@ -59,7 +59,7 @@ def test_auto_goes_dynamic_only_where_ranges_vary_by_sample(tmp_path):
     data = {
         "x": np.random.default_rng(0).uniform(-1, 1, (32, 400, 32)).astype(np.float32) * loudness
     }
-    assert planned(tmp_path, model, data).treatments == ["dynamic", "static"]
+    assert planned(tmp_path, model, data, ALL_INT8).treatments == ["dynamic", "static"]
 
 
 def test_bias_correction_removes_the_constant_error(tmp_path):

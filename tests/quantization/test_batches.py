@@ -61,7 +61,7 @@ def test_a_sample_gives_the_same_alone_and_in_a_batch(tmp_path, name, options):
 def test_so_does_a_plan_that_makes_static_layers_dynamic(tmp_path):
     model, data = model_and_data("table")
     plan = tmp_path / "plan.json"
-    quantized(tmp_path, model, data, activations="static", save_plan=plan)
+    quantized(tmp_path, model, data, activations="static", min_int8_share=1, save_plan=plan)
     plan.write_text(plan.read_text().replace('"treatment": "static"', '"treatment": "dynamic"', 1))
     result = quantized(tmp_path, model, data, plan=plan)
     assert result.treatments == ["dynamic", "static"]

@@ -5,7 +5,7 @@ import pytest
 
 import qtool
 from tests.engine.models import parse, sqnr_db
-from tests.quantization.kit import matrix, normal, planned, quantized
+from tests.quantization.kit import ALL_INT8, matrix, normal, planned, quantized
 
 
 def with_a_loud_first_token(opset=17, loudness=300.0, bias="y = Add(m, B)"):
@@ -39,7 +39,7 @@ def test_quiet_tokens_keep_their_precision(tmp_path, model, options):
 
 
 def test_static_ranges_lose_them_and_are_still_given_on_request(tmp_path):
-    result = planned(tmp_path, *with_a_loud_first_token(), activations="static")
+    result = planned(tmp_path, *with_a_loud_first_token(), ALL_INT8, activations="static")
     assert result.treatments == ["static"]
     assert quiet_sqnr_db(result) < 10
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine.models import parse
 from tests.quantization.kinds import KINDS
-from tests.quantization.kit import kernel, normal, planned, quantized
+from tests.quantization.kit import ALL_INT8, kernel, normal, planned, quantized
 
 FRESH = {"x": normal(64, 8, 16, seed=1)}
 
@@ -39,7 +39,7 @@ def detector(body, result="N,2,16", likeness=0.2):
     ],
 )
 def test_a_score_reaches_what_calibration_never_saw(tmp_path, body, result):
-    done = planned(tmp_path, *detector(body, result))
+    done = planned(tmp_path, *detector(body, result), ALL_INT8)
     expected, *results = done.outputs(FRESH)[0]
     for actual in results:
         assert np.median(actual[expected > 0.99]) > 0.98
@@ -76,5 +76,5 @@ def test_a_logit_that_the_whole_range_would_drown_is_not_rounded(tmp_path):
 @pytest.mark.parametrize("name", ["squeeze_and_excite", "silu_split_concat_resize"])
 def test_gates_between_layers_keep_their_calibrated_ranges(tmp_path, monkeypatch, name):
     usual = planned(tmp_path, *KINDS[name]()).constants
-    monkeypatch.setattr("qtool.quantization.placement.score_ranges", lambda model: {})
+    monkeypatch.setattr("qtool.quantization.context.score_ranges", lambda model: {})
     np.testing.assert_equal(usual, planned(tmp_path, *KINDS[name]()).constants)

@@ -4,16 +4,19 @@ Weights are rounded one input at a time. The inputs are correlated, so the weigh
 can take up much of the error made so far.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from qtool.quantization.formats import Format
-from qtool.quantization.pairs import PAIR_LIMIT, pair_positions
+from qtool.quantization.pairs import PAIR_LIMIT, largest_pair_sums, pair_positions
 from qtool.quantization.plan import QuantizedWeights
 from qtool.signature import Array
 
 _BLOCK = 64
 _LEAST_SHRINKAGE = 0.01
 _SHRINKAGE = 0.25
+_TAP_DAMPING = 0.02
 
 
 def regularised(covariance: Array, rows: int) -> Array:
@@ -59,6 +62,39 @@ def round_compensated(
             codes[:, k], errors[:, k] = code, exact[:, k] - code
     restored = codes.astype(stored.dtype)[:, np.argsort(order)].swapaxes(1, 2)
     return QuantizedWeights(restored.reshape(filters.shape), scale)
+
+
+def round_kernels(
+    filters: Array, nearest: QuantizedWeights, taps: Array, stored: Format
+) -> QuantizedWeights:
+    """Within each kernel alone: neighbouring pixels are alike, so their errors can cancel."""
+    _, _, inputs, size = filters.shape
+    scale = np.broadcast_to(nearest.scale, filters.shape[0] * filters.shape[1]).repeat(inputs)
+    kernels, unpaired = filters.reshape(1, -1, 1, size), replace(stored, pair_safe=False)
+    codes = round_compensated(kernels, scale, _damped(taps), unpaired).codes.reshape(filters.shape)
+    pairs = pair_positions(filters.shape)
+    while stored.pair_safe and (unsafe := largest_pair_sums(codes) > PAIR_LIMIT).any():
+        rows = codes[unsafe]
+        sums = rows.reshape(len(rows), -1)[:, pairs].sum(1)
+        row, pair = np.nonzero(np.abs(sums) > PAIR_LIMIT)
+        for kernel in pairs[:, pair] // size:
+            rows[row, kernel] = nearest.codes[unsafe][row, kernel]
+        codes[unsafe] = rows
+    return QuantizedWeights(codes, nearest.scale)
+
+
+def noise_left(taps: Array | None) -> float:
+    """By `round_kernels`, as a share of plain rounding's."""
+    return (
+        1.0
+        if taps is None
+        else float(np.mean(np.linalg.cholesky(_damped(taps))[0].diagonal() ** 2))
+    )
+
+
+def _damped(taps: Array) -> Array:
+    damped: Array = (taps + _TAP_DAMPING * np.eye(len(taps)))[None] / (1 + _TAP_DAMPING)
+    return damped
 
 
 def _earlier_partners(shape: tuple[int, ...], order: Array) -> dict[int, list[int]]:

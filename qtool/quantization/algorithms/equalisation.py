@@ -15,8 +15,9 @@ from qtool.graph.layers import Layer
 from qtool.graph.operators import Role, operator_of
 from qtool.graph.query import attribute, is_constant, is_op, rank
 from qtool.graph.roles import clamp_bounds, role_of
-from qtool.quantization.algorithms.noise import NoiseModel, ReadingLayer, gain_db
+from qtool.quantization.algorithms.noise import NoiseModel, ReadingLayer, decibels
 from qtool.quantization.context import PlanningContext
+from qtool.quantization.effects import Effects
 from qtool.quantization.plan import Plan
 
 _LEAST_GAIN_DB = 0.5
@@ -35,7 +36,10 @@ class _Stream:
 
 
 def equalise(
-    context: PlanningContext, plan: Plan, rescalable: Mapping[ir.Node, Layer], share: float
+    context: PlanningContext,
+    effects: Effects,
+    plan: Plan,
+    rescalable: Mapping[ir.Node, Layer],
 ) -> None:
     """`rescalable` are the layers whose weights may change, by node and by bias Add."""
     seen: set[ir.Value] = set()
@@ -45,22 +49,20 @@ def equalise(
             seen.update(stream.tensors)
             is_trained = any(value.name in plan.tensors for value in stream.tensors)
             if stream.closed and not is_trained and stream.readers and len(stream.ceilings) <= 1:
-                _rescale(context, plan, stream, share)
+                _rescale(context, effects, plan, stream)
 
 
-def _rescale(context: PlanningContext, plan: Plan, stream: _Stream, weight_share: float) -> None:
-    inputs = [context.typical_input_of(layer) for layer in stream.readers]
-    readers = [
-        ReadingLayer.of(layer, d, context.gain_of(layer))
-        for layer, d in zip(stream.readers, inputs, strict=True)
-        if d
-    ]
-    observed = [d for value in stream.tensors if (d := context.distribution(value))]
-    if len(readers) < len(inputs) or any(d.channels != stream.channels for d in observed):
+def _rescale(context: PlanningContext, effects: Effects, plan: Plan, stream: _Stream) -> None:
+    observed = {value: d for value in stream.tensors if (d := context.distribution(value))}
+    if not all(map(context.input_of, stream.readers)):
         return
-    model = NoiseModel(observed, readers, context.target.activations, weight_share)
+    if any(seen.channels != stream.channels for seen in observed.values()):
+        return
+    readers = [ReadingLayer.of(layer, effects) for layer in stream.readers]
+    roundings = [(seen, effects.of_tensor(value, seen)) for value, seen in observed.items()]
+    model = NoiseModel(roundings, readers, context.target.activations)
     choice = model.best(ceiling=min(stream.ceilings, default=None))
-    if gain_db(model.unchanged, choice) < _LEAST_GAIN_DB:
+    if decibels(model.unchanged.noise) - decibels(choice.noise) < _LEAST_GAIN_DB:
         return
     plan.maps.update((str(value.name), choice.channel_map) for value in stream.tensors)
     for layer in stream.writers:

@@ -17,13 +17,15 @@ def emit(context: PlanningContext, plan: Plan) -> ir.Model:
     model = context.model.clone()
     editor = Editor(model)
     layers, others = find_layers(model), find_other_weights(model)
-    tensors = TensorWriter(editor, plan, context.target.activations.dtype)
+    tensors = TensorWriter(editor, plan, layers, context.target.activations.dtype)
     writer = LayerWriter(editor, plan, tensors, context.target, context.options.format, others)
     tensors.write_constants()
     tensors.write_int8_nodes()
     for layer in layers:
         if plan[layer].weights:
             writer.write_layer(layer)
+        elif plan[layer].input_map or plan[layer].output_map:
+            writer.write_rescaled_floats(layer)
     for weight in others:
         if plan[weight].weights:
             writer.write_other_weight(weight)

@@ -1,6 +1,7 @@
 """The weighted layers and embedding tables of a plan, in either format."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -8,6 +9,7 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor
 from qtool.graph.layers import Layer, Weight
 from qtool.graph.query import rank
+from qtool.quantization.algorithms.rounding import mapped_parameters
 from qtool.quantization.emit.tensors import Codes, TensorWriter
 from qtool.quantization.plan import Plan, WeightPlan
 from qtool.quantization.targets import Target
@@ -54,6 +56,13 @@ class LayerWriter:
         else:
             self._write_qdq(layer, layer_plan, tensors.dequantize(source, layer.node))
 
+    def write_rescaled_floats(self, layer: Layer) -> None:
+        """A float layer among layers whose channels are rescaled."""
+        filters, bias = mapped_parameters(layer, self._plan[layer])
+        weights = self._editor.constant(f"{layer.name}_weight", layer.as_stored(filters))
+        layer.node.replace_input_with(layer.index, weights)
+        self._write_bias(layer, replace(self._plan[layer], bias=bias))
+
     def write_other_weight(self, weight: Weight) -> None:
         if weight.operator.looks_up:
             self._write_lookup(weight)
@@ -88,9 +97,12 @@ class LayerWriter:
         return self._editor.add(codes, "Mul", [wide, scale], name)
 
     def _write_qdq(self, layer: Layer, layer_plan: WeightPlan, source: ir.Value) -> None:
+        layer.node.replace_input_with(0, source)
+        layer.node.replace_input_with(layer.index, self._real_weights(layer, layer_plan))
+        self._write_bias(layer, layer_plan)
+
+    def _write_bias(self, layer: Layer, layer_plan: WeightPlan) -> None:
         editor, node, bias = self._editor, layer.node, layer_plan.bias
-        node.replace_input_with(0, source)
-        node.replace_input_with(layer.index, self._real_weights(layer, layer_plan))
         if bias is None:
             return
         if layer.operator.bias is None:
@@ -111,8 +123,10 @@ class LayerWriter:
         weights, name = self._weights(layer, layer_plan), f"{layer.name}_weight"
         axis = {"axis": layer.output_axis} if rank(weights.scale) else {}
         near = layer.node if layer_plan.formats.is_integer else weights.values
-        if near is weights.values and layer.reads_rows and self._target.integer_operators:
-            # Behind a DequantizeLinear, ONNX Runtime would round this layer's input as well.
+        is_groupless = not layer.output_axis or layer.filter_shape[0] == 1
+        if near is weights.values and is_groupless and self._target.integer_operators:
+            # Behind a DequantizeLinear, ONNX Runtime would scale the weights in every call, and
+            # round a MatMul's input as well.
             return self._scaled(layer, weights.values)
         return self._editor.add(near, "DequantizeLinear", weights.inputs, name, **axis)
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from qtool.calibration.sites import after_clamp
 from qtool.graph.edit import Editor, graph_of
+from qtool.graph.flow import reached
 from qtool.graph.layers import Layer
 from qtool.graph.operators import Role, operator_of
-from qtool.graph.query import attribute, operand, producer
+from qtool.graph.query import attribute, is_op, operand, producer
 from qtool.graph.roles import clamp_bounds, data_inputs, role_of
 from qtool.quantization.plan import ByteInput, ChannelMap, Plan, Quantizer
 from qtool.quantization.rows import LEAST_STEP, steps_per_unit
@@ -33,7 +35,9 @@ class Codes:
 class TensorWriter:
     """Quantizes each tensor once, however many nodes read it."""
 
-    def __init__(self, editor: Editor, plan: Plan, activation_type: str) -> None:
+    def __init__(
+        self, editor: Editor, plan: Plan, layers: list[Layer], activation_type: str
+    ) -> None:
         self._editor, self._plan, self._activation_type = editor, plan, activation_type
         graph = editor.model.graph
         self.nodes = {str(node.name): node for node in graph.all_nodes()}
@@ -45,7 +49,8 @@ class TensorWriter:
         self._dequantized: dict[tuple[Codes, ir.Graph], ir.Value] = {}
         self._mapped: dict[tuple[ir.Value, ChannelMap], ir.Value] = {}
         self._rows: dict[tuple[ir.Value, Quantizer], tuple[Codes, ir.Value]] = {}
-        self._axes: dict[ir.Value, int] = {}
+        self._axes = {after_clamp(layer.output): layer.channel_axis for layer in layers}
+        self._float_layers = {s.node for s, p in plan.weights.items() if not p.formats.is_integer}
         self._results: dict[ir.Value, Codes] = {}
         for name, tensor in plan.tensors.items():
             if tensor.is_result:
@@ -67,7 +72,6 @@ class TensorWriter:
 
     def result_codes(self, layer: Layer) -> Codes | None:
         """What a layer's result is quantized to, if nothing lies between."""
-        self._axes[layer.output] = layer.channel_axis
         return self._results.get(layer.output)
 
     def layer_input(self, layer: Layer) -> ir.Value:
@@ -210,14 +214,20 @@ class TensorWriter:
             return
         result = self._editor.add(value, "DequantizeLinear", codes.inputs, f"{name}_unrounded")
         if name in self._plan.restored:
-            scale = self._plan.maps[name].scale
-            result = self.per_channel(value, "Mul", result, scale, self._axes[value], "restored")
+            rescaled, axis = self._plan.maps[name], self._axes[value]
+            result = self.per_channel(value, "Mul", result, rescaled.scale, axis, "restored")
+            if rescaled.shift.any():
+                result = self.per_channel(value, "Add", result, rescaled.shift, axis, "shifted")
         self._editor.move_readers(value, result, keep=[quantize] if quantize else [])
 
     def _keep_from_fusing(self, node: ir.Node) -> None:
-        """A runtime fuses whatever it finds between two quantizers, even where it gets it wrong."""
+        """A runtime fuses whatever it finds between two quantizers, even where it gets it wrong.
+
+        ONNX Runtime even rounds a float layer's weights there, with one scale for them all.
+        """
         operator = operator_of(node)
-        if operator.role is Role.COMPUTE and not operator.applies(node):
+        is_misfused = operator.role is Role.COMPUTE and not operator.applies(node)
+        if is_misfused or (node.name in self._float_layers and _is_between_quantizers(node)):
             source = operand(node, 0)
             node.replace_input_with(
                 0, self._editor.add(node, "Sum", [source], f"{source.name}_unfused")
@@ -251,3 +261,23 @@ class TensorWriter:
 
     def _floats(self, hint: str, data: Array) -> ir.Value:
         return self._editor.constant(hint, data.astype(np.float32))
+
+
+def _is_between_quantizers(node: ir.Node) -> bool:
+    """Runtimes move quantizers across operators that only pick or clamp."""
+
+    def passes_codes(other: ir.Node | None) -> bool:
+        return other is not None and role_of(other) in (Role.MOVE, Role.CLAMP)
+
+    if operator_of(node).bias is None:
+        return False
+    before = reached(
+        [operand(node, 0)],
+        lambda v: data_inputs(n) if (n := v.producer()) and passes_codes(n) else [],
+    )
+    after = reached(
+        node.outputs, lambda v: [n.outputs[0] for n in v.consumers() if passes_codes(n)]
+    )
+    return any(producer(value, "DequantizeLinear") for value in before) and any(
+        is_op(reader, "QuantizeLinear") for value in after for reader in value.consumers()
+    )

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qtool import progress
 from qtool.data.dataset import Batch, Dataset
+from qtool.graph.ends import float_ends
 from qtool.graph.layers import Weight, find_layers, find_other_weights
 from qtool.graph.randomness import repeatable, seeded
 from qtool.kernels.cpus import available_cpus
@@ -51,7 +52,7 @@ class Simulation:
     def __init__(self, model: ir.Model, plan: Plan, resources: Resources) -> None:
         """`model` is the normalised float model."""
         self._model = model = repeatable(model)
-        self.nodes, self.ends = _simulated_nodes(model, plan), _float_ends(model)
+        self.nodes, self.ends = _simulated_nodes(model, plan), float_ends(model)
         cuts = [value for node in self.nodes for value in node.results]
         reads = [value for node in self.nodes for value in node.reads]
         self._stages = Stages(model, cuts, [*cuts, *reads, *self.ends], resources)
@@ -160,20 +161,3 @@ def _sensitivity(node: SimulatedNode, sums: ErrorSums) -> Sensitivity:
         clipping_rate=max((share for share in shares if share is not None), default=None),
         blame="activations" if by_activations else "weights",
     )
-
-
-def _float_ends(model: ir.Model) -> list[ir.Value]:
-    """The float outputs. With none, as after an ArgMax, the last floats before the outputs."""
-    values = list(model.graph.outputs)
-    seen: set[ir.Value] = set()
-    while values:
-        nodes = {v: node for v in values if (node := v.producer()) and v not in seen}
-        if floats := [value for value in nodes if _is_float_tensor(value)]:
-            return floats
-        seen.update(nodes)
-        values = [value for node in nodes.values() for value in node.inputs if value is not None]
-    return []
-
-
-def _is_float_tensor(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()

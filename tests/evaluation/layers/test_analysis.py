@@ -94,9 +94,8 @@ def measured_sqnr(model, quantized, data):
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
     model = perceptron(folder / "float.onnx", "weights")
-    qtool.quantize(
-        model, folder / "int8.onnx", data=samples(64), activations="static", allow_collapse=True
-    )
+    options = {"activations": "static", "min_int8_share": 1, "allow_collapse": True}
+    qtool.quantize(model, folder / "int8.onnx", data=samples(64), **options)
     return model, folder / "int8.onnx"
 
 
@@ -204,9 +203,8 @@ def test_an_output_of_class_numbers_is_judged_by_the_scores_behind_it(tmp_path):
     proto.graph.node.append(make_node("ArgMax", ["y"], ["best"], axis=1, keepdims=0))
     proto.graph.output[0].CopyFrom(make_tensor_value_info("best", onnx.TensorProto.INT64, ["n"]))
     onnx.save(proto, tmp_path / "float.onnx")
-    qtool.quantize(
-        tmp_path / "float.onnx", tmp_path / "int8.onnx", data=samples(32), allow_collapse=True
-    )
+    options = {"data": samples(32), "min_int8_share": 1, "allow_collapse": True}
+    qtool.quantize(tmp_path / "float.onnx", tmp_path / "int8.onnx", **options)
     assert next(iter(costs(tmp_path / "float.onnx", tmp_path / "int8.onnx", samples(8)))) == "fc2"
 
 

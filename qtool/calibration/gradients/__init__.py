@@ -1,0 +1,1 @@
+"""Gradients through a float model, which tell how much an error at each tensor matters."""

@@ -1,0 +1,45 @@
+"""The limits on the search, and where the default stands within them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from qtool.quantization.search.ladder import Ladder, Rung
+
+AIMED_SQNR_DB = 20.0
+_OPTIMISM_DB = 3.0  # the predictions leave out clipping, and the rarest samples
+# The error's amplitude against time: at 20 dB one more decibel is worth a fifth of the model's
+# time, and at 40 dB a fiftieth.
+_WORTH_OF_ERROR = 20.0
+# The most that the default adds to the size, and moves out of integers, unless its aim needs more.
+_USUAL_BYTES, _USUAL_FLOAT_MACS = 0.3, 0.4
+_MOST_BYTES = 2.5  # float weights would add 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that a plan may add, as shares of the model's int8 size and integer work."""
+
+    bytes: float = _MOST_BYTES
+    float_macs: float = 1.0
+
+    def hold_for(self, rung: Rung) -> bool:
+        return rung.cost.bytes <= self.bytes and rung.cost.float_macs <= self.float_macs
+
+    def ladders(self, ladder: Ladder) -> Iterator[list[Rung]]:
+        """The rungs that keep half of the work in integers, and then all within the limits."""
+        for share in dict.fromkeys((min(self.float_macs, 0.5), self.float_macs)):
+            yield ladder.rungs(min(self.bytes, _MOST_BYTES), share)
+
+
+def default_rung(ladder: Ladder, limits: Limits, *, is_measured: bool) -> Rung:
+    """Takes what gains much for little, and then goes on to the aim if that can be reached."""
+    usual = ladder.rungs(min(limits.bytes, _USUAL_BYTES), min(limits.float_macs, _USUAL_FLOAT_MACS))
+    best = min(usual, key=lambda x: _WORTH_OF_ERROR * np.sqrt(x.noise.sum()) + x.price_paid)
+    for aim_db in (AIMED_SQNR_DB + _OPTIMISM_DB, AIMED_SQNR_DB) if is_measured else ():
+        for rung in chain(usual, chain.from_iterable(limits.ladders(ladder))):
+            if rung.noise.sum() <= best.noise.sum() and rung.noise.max() <= 10 ** (-aim_db / 10):
+                return rung
+    return best
