@@ -44,7 +44,7 @@ _FEWEST_SAMPLES, _MOST_SAMPLES, _SAMPLES_AT_ONCE = 4, 64, 2
 # In multiply-accumulates of the forward pass. The first is spent in any case, and the second where
 # a few samples hold most of the error, as in a detector.
 _LEAST_WORK, _MOST_WORK, _WORK_OF_A_VALUE = 1e10, 2e11, 100
-_ENOUGH_EQUAL_SAMPLES = 3.5
+_ENOUGH_EQUAL_SAMPLES, _EVEN_SHARE = 6, 0.8
 _BYTES_AT_ONCE = 2 << 30
 _DIRECTIONS = 8  # of a layer's outputs, along which its weights' gradient is taken
 _MOST_TAPS = 256
@@ -100,7 +100,8 @@ def _measure(model: ir.Model, dataset: Dataset, resources: Resources) -> Sensiti
                     if totals[key].shape in ((), array.shape):
                         totals[key] = totals[key] + array
             samples += sum(batch.count for batch in wave)
-            is_open = len(errors) < most and _equal_samples(errors) < _ENOUGH_EQUAL_SAMPLES
+            enough = min(_ENOUGH_EQUAL_SAMPLES, _EVEN_SHARE * len(errors))
+            is_open = len(errors) < most and _equal_samples(errors) < enough
             wave = list(islice(calls, _SAMPLES_AT_ONCE * is_open))
     arrays = measurer.finished({key: total / len(errors) for key, total in totals.items()})
     return Sensitivities(samples, measurer.outputs.labels, arrays) if arrays else Sensitivities()

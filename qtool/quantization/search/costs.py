@@ -17,7 +17,7 @@ _PASSES_IN_FLOAT = 5  # out of int8, through an operator or two in float, and ba
 _GATES, _PASSES_OF_A_GATE = ("HardSigmoid", "HardSwish", "Mul", "Sigmoid"), 1
 _PASSES_AROUND_A_CONV = 3
 # Ranges by row take seven small operators, and a Mul and an Add after each layer.
-_PASSES_BEFORE_ROWS, _PASSES_AFTER_ROWS = 12, 4
+_PASSES_BEFORE_ROWS, _PASSES_AFTER_ROWS = 10, 5
 
 
 class CostModel:
@@ -32,10 +32,7 @@ class CostModel:
     def whole(self) -> Cost:
         """The model's own time and size, and all of the work that could be done in integers."""
         layers, plan = self._context.layers, self._plan
-        passes = (
-            self._results(x) * (1 if self._writes_codes(x) else _PASSES_IN_FLOAT) for x in layers
-        )
-        time = sum(self._time(layer, in_float=False) for layer in layers) + self._pass(sum(passes))
+        time = sum(map(self._own_time, layers))
         weights = {x.value: x.tensor.size for x in (*layers, *self._context.other_weights)}
         macs = sum(plan[x].macs for x in layers if plan[x].formats.is_integer)
         return Cost(max(time, 1), max(sum(weights.values()), 1), max(macs, 1))
@@ -56,7 +53,7 @@ class CostModel:
         share = self._times.float_layers / len(self._context.layers)
         share += self._times.island * (reads_codes or writes_codes)
         # Where a range for each row would do as well, the layer stays in integers.
-        rows = self._pass(self._row_values([layer])) * layer.reads_rows
+        rows = self._row_time([layer]) * layer.reads_rows
         time = max(slower + self._pass(values), rows) + share * self.whole.time
         # Its codes may differ from those of the integer layers that share its weights.
         copy = layer.tensor.size * (self._context.readers_of[layer.value] > 1)
@@ -74,7 +71,7 @@ class CostModel:
 
     def rows(self, layers: list[Layer]) -> Cost:
         share = self._times.dynamic * self._is_convolutional
-        return Cost(self._pass(self._row_values(layers)) + share * self.whole.time)
+        return Cost(self._row_time(layers) + share * self.whole.time)
 
     def result_map(self, layer: Layer, operators: int) -> Cost:
         readers = after_clamp(layer.output).consumers()
@@ -97,9 +94,16 @@ class CostModel:
     def is_in_chain(self, value: ir.Value) -> bool:
         return value.producer() in self._chain
 
-    def _row_values(self, layers: list[Layer]) -> float:
-        after = _PASSES_AFTER_ROWS * sum(map(self._results, layers))
-        return _PASSES_BEFORE_ROWS * self._inputs(layers[0]) + after
+    def _own_time(self, layer: Layer) -> float:
+        """In int8, with the operators up to the next layer."""
+        passes = 1 if self._writes_codes(layer) else _PASSES_IN_FLOAT
+        return self._time(layer, in_float=False) + passes * self._pass(self._results(layer))
+
+    def _row_time(self, layers: list[Layer]) -> float:
+        """At most the layers' own: narrow ones spend most of theirs on the calls, not the rows."""
+        values = _PASSES_BEFORE_ROWS * self._inputs(layers[0])
+        values += _PASSES_AFTER_ROWS * sum(map(self._results, layers))
+        return min(self._pass(values), sum(map(self._own_time, layers)))
 
     def _passes_saved(self, node: ir.Node | None) -> int:
         if node not in self._chain:
