@@ -25,6 +25,7 @@ CONSTANTS = {
     "Big": [2, 2, 4, 5, 6],
     "Axes": [1, -1],
     "First": [0],
+    "Others": [0, 2, 3],
     "Picks": [3, 0, 3],
     "Twice": [1.0, 1, 2, 2],
     "Pads": [0, 0, 1, 0, 0, 0, 2, 1],
@@ -112,3 +113,9 @@ def test_an_operator_with_no_rule_keeps_the_relative_error():
     y = tape.forward({"x": x})["y"]
     gradient = gradient_of_input(tape, x, np.ones_like(y))
     assert np.sum(gradient**2) * np.mean(x**2) == pytest.approx(np.sum(y**2), rel=1e-3)
+
+
+def test_a_computed_gain_does_not_stop_the_pass():
+    body = "r = ReduceMax<keepdims=0>(x, Others) y = BatchNormalization(x, r, Gain, Gain, Gain)"
+    x = normal(2, 4, 5, 6)
+    assert gradient_of_input(tape_of(body), x, np.ones_like(x)).all()

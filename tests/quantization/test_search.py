@@ -18,7 +18,7 @@ from qtool.quantization.options import QuantizeOptions
 from qtool.quantization.pairs import can_saturate
 from qtool.quantization.planner import Planner
 from qtool.quantization.targets import TARGETS
-from tests.engine.models import parse
+from tests.engine.models import parse, sqnr_db
 from tests.fragile import LAYERS, perceptron, samples, treatments
 from tests.quantization.kinds import KINDS, SAME, images
 from tests.quantization.kit import ALL_INT8, Result, kernel, matrix, normal, planned, quantized
@@ -111,6 +111,13 @@ def test_each_channel_of_a_result_gets_its_own_range(tmp_path):
     result = planned(tmp_path, *images(body, Far=offsets, Back=offsets.reshape(8, 1, 1)), ALL_INT8)
     assert result.fused_ops["QLinearConv"] == 1
     assert result.sqnr_db() > 32
+
+
+def test_the_weak_channels_of_an_output_are_kept_in_a_tiny_model(tmp_path):
+    uneven = kernel(8, 8, 3, 3) * np.logspace(-1, 1, 8, dtype=np.float32).reshape(8, 1, 1, 1)
+    result = planned(tmp_path, *images(f"a = Conv{SAME}(x, W) y = Neg(a)", W=uneven))
+    ((expected, actual, _),) = result.outputs()
+    assert sqnr_db(expected[:, 0], actual[:, 0]) > 25
 
 
 def test_a_result_stays_float_where_no_range_will_do(tmp_path):

@@ -86,7 +86,9 @@ _SLOPES: dict[str, Callable[[Step], Any]] = {
 
 
 def _elementwise(s: Step, index: int) -> Any:
-    return s.g * (0 if index else _SLOPES[s.node.op_type](s))
+    if index:  # a bound, an exponent or a gain that is computed: its error is left out
+        return np.zeros_like(s.inputs[index])
+    return s.g * _SLOPES[s.node.op_type](s)
 
 
 def _concat(s: Step, index: int) -> Any:

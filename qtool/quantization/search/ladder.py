@@ -59,7 +59,7 @@ class _Table(NamedTuple):
 
 class Ladder:
     def __init__(self, groups: Sequence[Group], whole: Cost, allowed: Allowed) -> None:
-        self.groups, self._whole = groups, np.array(whole)
+        self.groups, self.whole = groups, whole
         self._tables = {
             weight: self._table(group, place, allowed)
             for group in groups
@@ -116,7 +116,7 @@ class Ladder:
         ways, cost = [], np.zeros_like(prices)
         for group in self.groups:
             tables = [self._tables[weight] for weight in group.weights]
-            own = np.array([reading.cost for reading in group.readings]) / self._whole
+            own = np.array([reading.cost for reading in group.readings]) / self.whole
             scores = [table.noise.sum(2)[..., None] + table.cost @ prices.T for table in tables]
             totals = own @ prices.T + sum(score.min(1) for score in scores)
             needs_float = np.array([reading.needs_float for reading in group.readings])
@@ -143,7 +143,7 @@ class Ladder:
         is_allowed = np.array([[allowed(weight, choice) for choice in row] for row in rows])
         if is_allowed.any():
             noise[~is_allowed] = _FORBIDDEN
-        cost = np.array([[choice.cost for choice in row] for row in rows]) / self._whole
+        cost = np.array([[choice.cost for choice in row] for row in rows]) / self.whole
         kinds = [choice.result.kind for choice in rows[0]]
         unrounded = [
             kinds.index("float") if kind and "float" in kinds else n for n, kind in enumerate(kinds)

@@ -11,13 +11,14 @@ from qtool.quantization.search.ladder import Ladder, Rung
 AIMED_SQNR_DB = 20.0
 _OPTIMISM_DB = 3.0  # the predictions leave out clipping, and the rarest samples
 # The error's amplitude against time: at 20 dB one more decibel is worth a fifth of the model's
-# time, and at 40 dB a fiftieth.
+# time, and at 30 dB a fourteenth.
 _WORTH_OF_ERROR = 20.0
 # Beyond 33 dB, harder samples than calibration saw make most of the error. So a decibel keeps the
 # worth that it has there, as long as it takes no more work out of integers.
 _DOUBTED_NOISE = 5e-4
 # The most that the default adds to the size, and moves out of integers, unless its aim needs more.
 _USUAL_BYTES, _USUAL_FLOAT_MACS = 0.3, 0.4
+_FREE_BYTES = 4096  # which a tiny model may add all the same
 _MOST_BYTES = 2.5  # float weights would add 3
 
 
@@ -39,10 +40,11 @@ class Limits:
 
 def default_rung(ladder: Ladder, limits: Limits, *, is_measured: bool) -> Rung:
     """Takes what gains much for little, and then goes on to the aim if that can be reached."""
-    usual = ladder.rungs(min(limits.bytes, _USUAL_BYTES), min(limits.float_macs, _USUAL_FLOAT_MACS))
+    most_bytes = min(limits.bytes, max(_USUAL_BYTES, _FREE_BYTES / ladder.whole.bytes))
+    usual = ladder.rungs(most_bytes, min(limits.float_macs, _USUAL_FLOAT_MACS))
     best = min(usual, key=lambda x: _WORTH_OF_ERROR * np.sqrt(x.noise.sum()) + x.price_paid)
     if best.noise.sum() < _DOUBTED_NOISE:
-        in_integers = ladder.rungs(min(limits.bytes, _USUAL_BYTES), best.cost.float_macs)
+        in_integers = ladder.rungs(most_bytes, best.cost.float_macs)
         best = min(in_integers, key=lambda x: _doubting_merit(x.noise.sum()) + x.price_paid)
     for aim_db in (AIMED_SQNR_DB + _OPTIMISM_DB, AIMED_SQNR_DB) if is_measured else ():
         for rung in chain(usual, chain.from_iterable(limits.ladders(ladder))):
