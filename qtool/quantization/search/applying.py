@@ -27,7 +27,7 @@ def apply_choices(
             wanted, imposed = overrides.get(weight.name, (None, ""))
             reason = _reason(group.readings[0].choices[place][0], choice)
             reason = imposed if imposed and wanted == choice.formats.treatment else reason
-            plan.output_noise[weight.slot] = _noise(choice)
+            plan.output_noise[weight.slot] = float(choice.noise.max())
             if not isinstance(weight, Layer):
                 reasons_for_float[weight] = reason if choice.formats.weights.is_float else ""
                 continue
@@ -59,13 +59,9 @@ def _apply(plan: Plan, layer: Layer, reading: Reading, choice: Choice, reason: s
 
 def _reason(plain: Choice, choice: Choice) -> str:
     """Nothing where the layer is treated as it would be anyway."""
-    alone = f"would limit the output to {sqnr_db(1, _noise(plain)):.0f} dB"
+    alone = f"would limit the output to {sqnr_db(1, plain.noise.max()):.0f} dB"
     if choice.formats.treatment == plain.formats.treatment:
         return "calibrated ranges, and a float result" if choice.result.kind == "float" else ""
     if choice.formats.is_integer:
         return f"its range varies: a calibrated one {alone}"
     return f"{'its weights in ' * (not plain.formats.is_integer)}int8 {alone}"
-
-
-def _noise(choice: Choice) -> float:
-    return float((choice.rounding_noise + choice.weight_noise).max())

@@ -41,6 +41,11 @@ class Choice(NamedTuple):
     cost: Cost = Cost()
     result: ResultChoice = ResultChoice(None)
 
+    @property
+    def noise(self) -> Array:
+        total: Array = self.rounding_noise + self.weight_noise
+        return total
+
 
 class Reading(NamedTuple):
     """One way for a group of layers to read its input, and what each can do with that."""

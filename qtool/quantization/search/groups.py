@@ -169,7 +169,7 @@ class GroupFinder:
         muls, subs = norm is None or norm.skips != (), norm is None or norm.skips is None
         yield model.best(), self._costs.input_map(first, muls, 1)
         # Padding is zero in the rescaled tensor, and a stacked weight has no bias to undo a shift.
-        if all(x.has_output_channels and not x.is_padded and x.takes_correction for x in layers):
+        if all(x.takes_correction and not x.is_padded for x in layers):
             yield model.best(shift=True), self._costs.input_map(first, muls + subs, 2)
 
     def _own_choices(self, layer: Layer, reader: ReadingLayer) -> _OwnChoices:

@@ -94,7 +94,7 @@ class Ladder:
     def noise_of(self, rung: Rung) -> Array:
         """For a rung of another ladder of the same choices."""
         choices = (x for _, _, own in chosen(self.groups, rung) for x in own)
-        return sum((x.rounding_noise + x.weight_noise for x in choices), np.zeros(1))
+        return sum((x.noise for x in choices), np.zeros(1))
 
     def _raise(self, prices: Array, column: int, limit: float) -> None:
         """One price of each rung, to about the least at which that cost is within its limit."""
@@ -139,7 +139,7 @@ class Ladder:
 
     def _table(self, group: Group, place: int, allowed: Allowed) -> _Table:
         weight, rows = group.weights[place], [reading.choices[place] for reading in group.readings]
-        noise = np.array([[x.rounding_noise + x.weight_noise for x in row] for row in rows])
+        noise = np.array([[x.noise for x in row] for row in rows])
         is_allowed = np.array([[allowed(weight, choice) for choice in row] for row in rows])
         if is_allowed.any():
             noise[~is_allowed] = _FORBIDDEN
