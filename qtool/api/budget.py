@@ -236,7 +236,9 @@ class BudgetSearch:
             warn(why_not)
 
     def _ladders(self, dataset: Dataset) -> list[list[Rung]]:
-        ladder = self.planner.corrected(self.start, self._sensitivities(dataset))
+        ladder = self.planner.corrected(
+            self.start, self._sensitivities(dataset), for_budget=is_budget(self.demanded)
+        )
         noise = ladder.noise_of(self.start).sum()
         return [
             [x for x in rungs if x.noise.sum() < noise] for rungs in self.limits.ladders(ladder)

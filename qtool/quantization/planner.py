@@ -86,13 +86,17 @@ class Planner:
         ladder = Ladder(self._groups, self.costs.whole, self._is_usual)
         return default_rung(ladder, limits or Limits(), is_measured=self.effects.is_measured)
 
-    def corrected(self, start: Rung, simulated: Sequence[Sensitivity]) -> Ladder:
-        """For a budget, which may also take what the default would not."""
+    def corrected(
+        self, start: Rung, simulated: Sequence[Sensitivity], *, for_budget: bool
+    ) -> Ladder:
+        """Also with what the default would not take. Only a budget overrides static ranges."""
         groups = list(corrected(chosen(self._groups, start), simulated))
-        is_dynamic = self.context.options.activations == "dynamic"
+        barred = {"dynamic": "static", "static": None if for_budget else "dynamic"}.get(
+            self.context.options.activations
+        )
 
         def is_allowed(weight: Weight, choice: Choice) -> bool:
-            return self._is_usual(weight, choice) or not (is_dynamic and choice.formats.is_static)
+            return self._is_usual(weight, choice) or choice.formats.treatment != barred
 
         return Ladder(groups, self.costs.whole, is_allowed)
 

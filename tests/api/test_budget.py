@@ -190,3 +190,12 @@ def test_a_searched_plan_replays_to_the_same_bytes(fragile, out, tmp_path):
     assert moved(qtool.quantize(fragile, out, data=samples(96), min_sqnr=34, save_plan=plan))
     qtool.quantize(fragile, again, data=samples(96), plan=plan)
     assert again.read_bytes() == out.read_bytes()
+
+
+def test_with_no_budget_static_ranges_never_become_dynamic(tmp_path, out):
+    model = perceptron(tmp_path / "float.onnx")
+    calibration, louder = qtool.calibrate(model, samples(64)), {"x": 4 * samples(64, seed=2)["x"]}
+    report = qtool.quantize(
+        model, out, calibration=calibration, data=louder, activations="static", allow_collapse=True
+    )
+    assert moved(report) == {"fc0": "weight_only"}
