@@ -20,6 +20,8 @@ from qtool.errors import QtoolError
 
 StrPath = str | os.PathLike[str]
 
+FILE_BROWSERS_OWN = (".DS_Store", "Thumbs.db")
+
 _LOCKS_OPEN_FILES = os.name == "nt"
 _SECONDS_BETWEEN_TRIES = (0.0, 0.05, 0.2, 0.75, 2.0)
 _IGNORES_CASE = sys.platform in ("win32", "darwin")
@@ -136,22 +138,41 @@ def atomic_folder(path: Path, check: Callable[[Path], object]) -> Iterator[Path]
     `check` is called at the last moment, and raises if what `path` holds by then must be kept.
     """
     with scratch_folder(path) as scratch:
-        new, old = scratch / "new", scratch / "old"
-        new.mkdir()
-        yield new
-        for file in new.iterdir():
-            _make_ready(file, path / file.name)
-        with folder_lock(path.parent), uninterrupted():
-            check(path)
-            copy_permissions(path, new)
+        (scratch / "new").mkdir()
+        yield scratch / "new"
+        replace_folder(path, scratch / "new", check, {})
+
+
+def replace_folder(
+    path: Path, new: Path, check: Callable[[Path], object], others: Mapping[Path, Path]
+) -> None:
+    """Put `new`, which lies in a scratch folder, at `path`. `others` are moved with it."""
+    old = new.with_name("old")
+    for file in filter(Path.is_file, new.rglob("*")):
+        _make_ready(file, path / file.relative_to(new))
+    with folder_lock(path.parent), uninterrupted():
+        check(path)
+        copy_permissions(path, new)
+        with suppress(FileNotFoundError):
+            os.rename(path, old)
+        try:
+            os.rename(new, path)
+        except BaseException:
             with suppress(FileNotFoundError):
-                os.rename(path, old)
-            try:
-                os.rename(new, path)
-            except BaseException:
-                with suppress(FileNotFoundError):
-                    os.rename(old, path)
-                raise
+                os.rename(old, path)
+            raise
+        move_together(others)
+
+
+def check_folder_can_move(folder: Path) -> None:
+    real = Path(os.path.realpath(folder))
+    if real.is_dir() and (
+        os.path.ismount(real) or real.samefile(os.curdir) or not os.access(real.parent, os.W_OK)
+    ):
+        raise QtoolError(
+            f"The output folder is replaced as a whole, and {real} cannot be. "
+            f"Name a folder inside it, such as {folder / 'outputs'}."
+        )
 
 
 @contextmanager

@@ -11,13 +11,13 @@ import onnx_ir as ir
 
 from qtool import progress
 from qtool.data.dataset import Dataset
+from qtool.data.subsets import draw, group_count
 from qtool.errors import QtoolError
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.gates import COLLAPSE, judge_accuracy, worse_runtime
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.evaluation.results import GateResult, Measurements
 from qtool.evaluation.runners import is_dynamic, open_engine, runners_to_judge
-from qtool.evaluation.samples import draw
 from qtool.graph.load import ModelFile
 from qtool.measure.error import MAX_SQNR_DB
 from qtool.notices import warn
@@ -55,6 +55,8 @@ class Attempt:
     file: ModelFile
     quantization: Quantization
     measured: Measurements
+    dataset: Dataset | None
+    """What it was measured on."""
 
     def verdict(self, gates: Gates) -> list[GateResult]:
         return judge_accuracy(gates, self.measured, self.measured.data.samples)
@@ -201,7 +203,8 @@ class BudgetSearch:
     ) -> tuple[Comparison, _Trial, Dataset] | None:
         """What to search on, how the default does there, and what is left for the verdict."""
         most = _METRIC_SAMPLES if self._counts_answers else _SQNR_SAMPLES
-        can_split = len(judged_on) >= MIN_SAMPLES and self.demanded.baseline is None
+        can_split = len(judged_on) >= MIN_SAMPLES and group_count(judged_on) > 1
+        can_split &= self.demanded.baseline is None
         if default.measured.data.measured_on == "held_out" and not is_budget(self.demanded):
             can_split = False  # only a budget may spend the samples that were given for the verdict
         if spare is not None:

@@ -31,7 +31,7 @@ def calibrate(
     """
     running, data_options = gather(options, CalibrateOptions, DataOptions)
     file, shard = load_model(model), running.shard
-    dataset = open_data_for(file, data, data_options, running, with_labels=False)
+    dataset = open_data_for(file, data, data_options, running, with_labels=False, split="train")
     if output is not None:
         check_output(
             Path(output), [*file.files, *dataset.files, *named_files(data_options, running)]

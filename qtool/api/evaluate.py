@@ -29,6 +29,7 @@ from qtool.graph.load import ModelFile, load_model
 from qtool.graph.normalise import normalise
 from qtool.options import gather
 from qtool.report.build import build_report
+from qtool.report.gallery import gallery
 from qtool.report.schema import CalibrationInfo, PlannedLayer, Quantization, Report
 from qtool.report.write import check_report_paths, write_report
 
@@ -86,8 +87,10 @@ def evaluate(
         quantization=quantization,
         ranking=ranking,
     )
+    has_page = any(path.suffix.lower() == ".html" for path in outputs.report)
+    cards = gallery(result, dataset) if has_page and not outputs.hide_samples else []
     for path in outputs.report:
-        write_report(result, path)
+        write_report(result, path, cards)
     return result
 
 

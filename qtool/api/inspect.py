@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.api.quantize import preview
+from qtool.api.suggest import Suggestion, image_layout, suggest
 from qtool.data.conform import is_attention_mask
 from qtool.errors import QtoolError
 from qtool.evaluation.portability import Finding, portability, saturating_channels
@@ -65,6 +66,8 @@ class Inspection:
     outputs: list[Port]
     needs_feeds: bool
     """The inputs share no batch axis, so each call needs a file of its own."""
+    suggestion: Suggestion | None
+    """For a float model."""
     operators: dict[str, int]
     planned: list[PreviewedLayer]
     """For a float model."""
@@ -90,6 +93,7 @@ def inspect(path: Path, resources: Resources = ALL_CORES) -> Inspection:
         inputs=[_port(spec, _layout(spec, needs_feeds)) for spec in file.inputs],
         outputs=[_port(spec) for spec in file.outputs],
         needs_feeds=needs_feeds,
+        suggestion=None if file.is_fully_quantized else suggest(file, needs_feeds),
         operators=dict(operators.most_common()),
         planned=[] if file.is_quantized else _planned(file),
         layers=layers,
@@ -116,10 +120,8 @@ def _layout(spec: TensorSpec, needs_feeds: bool) -> str:
     if not shape:
         return "one value for each call; needs --feeds"
     kind = ""
-    if len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
-        first = shape[1] in (1, 3)
-        colour = "colour" if shape[1 if first else 3] == 3 else "grey"
-        kind = f"{colour} images, channels {'first' if first else 'last'}; "
+    if images := image_layout(spec):
+        kind = f"{images}; "
     elif is_attention_mask(spec.name):
         kind = "attention mask; "
     elif len(shape) == 2 and spec.dtype.kind == "i":

@@ -22,6 +22,7 @@ class ReportOptions(Options):
     report: tuple[Path, ...] = option(
         (), "Write a report: .json, .html, .md or .xml (JUnit). Repeatable.", "FILE"
     )
+    hide_samples: bool = option(False, "Leave images and texts of the data out of the HTML report.")
 
 
 @dataclass(frozen=True, kw_only=True)

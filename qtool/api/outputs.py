@@ -1,46 +1,106 @@
 """The files that `quantize` writes. They are made in a scratch folder, and moved once all exist."""
 
+import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
+from qtool.api.folder_layout import check_replaceable, side_files
 from qtool.errors import QtoolError
 from qtool.files import (
+    check_folder_can_move,
+    check_not_read,
     check_outputs,
     copy_permissions,
     folder_lock,
     move_together,
     place_of,
+    replace_folder,
     scratch_folder,
 )
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.save import is_data_file, save_model
 from qtool.report.build import with_quantized_path
+from qtool.report.gallery import Card
 from qtool.report.schema import Report
 from qtool.report.write import check_report_paths, write_report
 
 
-class Outputs:
-    def __init__(
-        self, model: Path, reports: Sequence[Path], inputs: Sequence[Path], plan: Path | None = None
-    ) -> None:
-        """Refuses, before any work, paths that cannot be written or that are inputs."""
-        if any("\ud800" <= character <= "\udfff" for character in str(model)):
-            raise QtoolError(
-                f"The name {model} is not UTF-8, so ONNX Runtime could not open the model. "
-                "Choose another name, or use a UTF-8 locale."
-            )
+@dataclass(frozen=True)
+class Destinations:
+    output: Path
+    reports: Sequence[Path]
+    plan: Path | None
+    inputs: Sequence[Path]
+    """No output may replace one of these."""
+    samples: Sequence[Path]
+    """Those of the inputs that are the user's data."""
+
+
+def open_outputs(model: ModelFile, paths: Destinations) -> "Outputs":
+    """Refuses, before any work, paths that cannot be written or that are inputs."""
+    if any("\ud800" <= character <= "\udfff" for character in str(paths.output)):
+        raise QtoolError(
+            f"The name {paths.output} is not UTF-8, so ONNX Runtime could not open the model. "
+            "Choose another name, or use a UTF-8 locale."
+        )
+    if model.folder and paths.output.suffix.lower() != ".onnx":
+        return _FolderOutputs(model, model.folder, paths)
+    return _FileOutputs(paths)
+
+
+class Outputs(ABC):
+    def __init__(self, paths: Destinations, stem: str, rejected: str) -> None:
+        self._paths, self._model = paths, paths.output
+        self._rejected = self._model.with_name(rejected)
+        own = [self._model.with_name(f"{stem}.report.{kind}") for kind in ("json", "html")]
+        # A report that is asked for twice is one output.
+        self._reports = list({place_of(path): path for path in (*own, *paths.reports)}.values())
+        self._beside = [*self._reports, *filter(None, [paths.plan])]
+
+    @abstractmethod
+    def staged(self, model: ir.Model) -> AbstractContextManager[ModelFile]:
+        """Gives a model a file for a while."""
+
+    @abstractmethod
+    def _move(self, staged: ModelFile, target: Path, others: dict[Path, Path]) -> None:
+        """Put the model at `target`, and each of the other finished files at its key."""
+
+    def publish(
+        self,
+        staged: ModelFile,
+        report: Report,
+        gallery: Sequence[Card],
+        write_plan: Callable[[Path], None],
+    ) -> Report:
+        target = self._model if report.passed else self._rejected
+        report, moves = with_quantized_path(report, target), {}
+        with ExitStack() as scratch:
+
+            def stand_in(path: Path) -> Path:
+                moves[path] = scratch.enter_context(scratch_folder(path)) / path.name
+                return moves[path]
+
+            for path in self._reports:
+                write_report(report, stand_in(path), gallery)
+            if self._paths.plan is not None and report.passed:
+                write_plan(stand_in(self._paths.plan))
+            self._move(staged, target, moves)
+        return report
+
+
+class _FileOutputs(Outputs):
+    def __init__(self, paths: Destinations) -> None:
+        model = paths.output
         check_outputs([model])
         stem = model.stem if model.suffix.lower() == ".onnx" else model.name
-        self._model, self._rejected = model, model.with_name(f"{stem}.rejected.onnx")
-        own = [model.with_name(f"{stem}.report.{kind}") for kind in ("json", "html")]
-        # A report that is asked for twice is one output.
-        self._reports = list({place_of(path): path for path in (*own, *reports)}.values())
-        self._inputs, self._plan = inputs, plan
-        check_outputs([model, self._rejected, *self._reports, *filter(None, [plan])], inputs)
-        check_report_paths(reports, ())
+        super().__init__(paths, stem, f"{stem}.rejected.onnx")
+        check_outputs([model, self._rejected, *self._beside], paths.inputs)
+        check_report_paths(paths.reports, ())
 
     @contextmanager
     def staged(self, model: ir.Model) -> Iterator[ModelFile]:
@@ -49,36 +109,20 @@ class Outputs:
             del model
             yield load_model(folder / self._model.name)
 
-    def publish(
-        self, staged: ModelFile, report: Report, write_plan: Callable[[Path], None]
-    ) -> Report:
-        target = self._model if report.passed else self._rejected
-        report = with_quantized_path(report, target)
+    def _move(self, staged: ModelFile, target: Path, others: dict[Path, Path]) -> None:
         # A data file is named after its content and goes first, so no model is beside a wrong one.
         moves = {target.with_name(data.name): data for data in staged.files[1:]}
         for data in moves.values():
             copy_permissions(target, data)
-        moves[target] = staged.path
-        with ExitStack() as scratch:
-
-            def stand_in(path: Path) -> Path:
-                moves[path] = scratch.enter_context(scratch_folder(path)) / path.name
-                return moves[path]
-
-            for path in self._reports:
-                write_report(report, stand_in(path))
-            if self._plan is not None and report.passed:
-                write_plan(stand_in(self._plan))
-            with folder_lock(target.parent):
-                outdated = self._data_files(target)
-                move_together(moves)
-                self._remove_unused(outdated)
-        return report
+        with folder_lock(target.parent):
+            outdated = self._data_files(target)
+            move_together(moves | {target: staged.path} | others)
+            self._remove_unused(outdated)
 
     def _remove_unused(self, files: set[Path]) -> None:
         if files:
             in_use = self._data_files(self._model) | self._data_files(self._rejected)
-            inputs = {path.resolve() for path in self._inputs}
+            inputs = {path.resolve() for path in self._paths.inputs}
             for path in files - in_use:
                 with suppress(OSError):
                     if path.resolve() not in inputs:
@@ -91,3 +135,49 @@ class Outputs:
             return ours.intersection(load_model(model).files) if ours else ours
         except QtoolError:
             return set()
+
+
+class _FolderOutputs(Outputs):
+    """Reports lie beside the folder and not in it, since they may show samples."""
+
+    def __init__(self, model: ModelFile, source: Path, paths: Destinations) -> None:
+        folder = paths.output
+        check_folder_can_move(folder)
+        if place_of(source).is_relative_to(place_of(folder)):
+            raise QtoolError(f"The output {folder} holds the float model. Name a new folder.")
+        super().__init__(paths, folder.name, f"{folder.name}.rejected")
+        self._source, self._name = source, model.path.relative_to(source).as_posix()
+        data = model.files[1:]
+        self._data_name = data[0].name if len(data) == 1 else f"{model.path.name}_data"
+        folders = [folder, self._rejected]
+        self._copied = side_files(source, [model], [*paths.samples, *folders, *self._beside])
+        for path in self._beside:
+            if any(place_of(path).is_relative_to(place_of(each)) for each in folders):
+                raise QtoolError(
+                    f"{path} would lie in the output folder, which holds only the model. "
+                    "Write it beside that folder."
+                )
+        for each in folders:
+            check_not_read(self._check(each), paths.inputs)
+        check_outputs(self._beside, [*paths.inputs, *(source / name for name in self._copied)])
+        check_report_paths(paths.reports, ())
+
+    @contextmanager
+    def staged(self, model: ir.Model) -> Iterator[ModelFile]:
+        with scratch_folder(self._model) as scratch:
+            path = scratch / "new" / self._name
+            path.parent.mkdir(parents=True)
+            save_model(model, path, self._data_name)
+            del model
+            yield load_model(scratch / "new")
+
+    def _move(self, staged: ModelFile, target: Path, others: dict[Path, Path]) -> None:
+        assert staged.folder is not None
+        for name in self._copied:
+            (staged.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._source / name, staged.folder / name)
+            shutil.copymode(self._source / name, staged.folder / name)
+        replace_folder(target, staged.folder, self._check, others)
+
+    def _check(self, folder: Path) -> list[Path]:
+        return check_replaceable(folder, [self._name], self._copied)

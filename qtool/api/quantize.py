@@ -13,19 +13,26 @@ from qtool import notices
 from qtool.api.budget import Attempt, BudgetSearch, Found, is_budget, limits_of, sought, summarise
 from qtool.api.describe import describe
 from qtool.api.options import ReportOptions
-from qtool.api.outputs import Outputs
-from qtool.api.request import QuantizeRequest, given_calibration, input_files, is_unseen, open_data
+from qtool.api.outputs import Destinations, open_outputs
+from qtool.api.request import (
+    QuantizeRequest,
+    given_calibration,
+    input_files,
+    is_unseen,
+    open_data,
+    sample_files,
+)
 from qtool.api.verify import check_is_useful, verify
 from qtool.calibration.record import Calibration
 from qtool.cluster import passes
 from qtool.data.dataset import Dataset
 from qtool.data.options import DataOptions
-from qtool.data.sources import DataSource
+from qtool.data.sources import DataSource, has_splits
+from qtool.data.subsets import spread
 from qtool.errors import QtoolError
 from qtool.evaluation.compare import compare, unmeasured
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.options import EvalOptions, Gates
-from qtool.evaluation.samples import spread
 from qtool.files import StrPath
 from qtool.graph import normalise
 from qtool.graph.load import ModelFile, load_model
@@ -41,6 +48,7 @@ from qtool.quantization.search.ladder import Rung
 from qtool.quantization.search.limits import Limits
 from qtool.quantization.sensitivity.simulation import Simulation
 from qtool.report.build import build_report, planned_coverage
+from qtool.report.gallery import gallery
 from qtool.report.schema import Budget, Report
 
 if TYPE_CHECKING:
@@ -64,6 +72,8 @@ def quantize(
 ) -> Report:
     """Write an int8 model to `output` and its reports beside it, as `qtool quantize` does.
 
+    If `model` is a folder, `output` is one too, unless its name ends in `.onnx`.
+
     `options` are the command's, with underscores: `effort="high"`, `max_drop=1`. A failed gate
     raises nothing: read `passed` in the result, and `models.quantized.path` for the file written.
     """
@@ -76,8 +86,10 @@ def quantize(
         output=Path(output),
         data=data,
         calibration=calibration,
-        eval_data=eval_data,
-        reports=outputs.report,
+        eval_data=data
+        if eval_data is None and has_splits(data) and gates.needing_data
+        else eval_data,
+        reporting=outputs,
         options=own,
         explicit={name: value for name, value in vars(own).items() if name in options},
         plan_options=plan_options,
@@ -127,7 +139,13 @@ class _Job:
             self._judged_on = spread(self._scored, count)
         self._plan_path = request.plan_options.save_plan
         inputs = input_files(request, self.file, *datasets)
-        self.outputs = Outputs(request.output, request.reports, inputs, self._plan_path)
+        samples = [*sample_files(*datasets), *filter(None, [request.data_options.labels])]
+        self.outputs = open_outputs(
+            self.file,
+            Destinations(
+                request.output, request.reporting.report, self._plan_path, inputs, samples
+            ),
+        )
         if self._judged_on and request.gates.needing_data:  # refuses a gate that cannot be computed
             Comparison(self.file, self._judged_on, request.eval_options, request.gates)
         if request.calibration is None and self.data is not None:
@@ -189,7 +207,7 @@ class _Job:
                 planned=planned,
                 tallies=passes.tally(cluster, comparison, staged),
             )
-        return Attempt(staged, quantization, measured)
+        return Attempt(staged, quantization, measured, dataset)
 
     def search(self, start: Rung, default: Attempt) -> Found | None:
         """None if the default meets the budget or its own aim, or if nothing better was found."""
@@ -223,11 +241,13 @@ class _Job:
                 request.data_options,
                 request.eval_options,
                 request.plan_options,
+                replace(request.reporting, report=()),
             ),
             quantization=attempt.quantization.model_copy(update={"budget": budget}),
         )
+        cards = [] if request.reporting.hide_samples else gallery(report, attempt.dataset)
         report = self.outputs.publish(
-            attempt.file, report, lambda path: write_plan(path, request.options, plan)
+            attempt.file, report, cards, lambda path: write_plan(path, request.options, plan)
         )
         if self._plan_path is not None and not report.passed:
             notices.warn(f"{self._plan_path} was not written, since a gate failed.")

@@ -1,7 +1,7 @@
 """What `quantize` was asked to do, and the files that it was given."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,12 +10,14 @@ from typing import Any
 
 from qtool.api.data import open_data_for
 from qtool.api.inputs import named_files
+from qtool.api.options import ReportOptions
 from qtool.calibration.digest import is_held_out, overlap_with_data, overlap_with_record
 from qtool.calibration.file import read_calibration
 from qtool.calibration.record import Calibration
 from qtool.data.dataset import Conventions, Dataset
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource
+from qtool.data.stated import SideFiles
 from qtool.errors import QtoolError
 from qtool.evaluation.gates import check_gates_without_data
 from qtool.evaluation.options import EvalOptions, Gates
@@ -31,7 +33,7 @@ class QuantizeRequest:
     data: DataSource | None
     calibration: StrPath | Calibration | None
     eval_data: DataSource | None
-    reports: Sequence[Path]
+    reporting: ReportOptions
     options: QuantizeOptions
     explicit: Mapping[str, Any]
     """Those of `options` that the user set."""
@@ -60,7 +62,7 @@ def open_data(
     data = scored = held_out = None
     if source is not None:
         source = list(source) if isinstance(source, Iterator) else source
-        opened = partial(open_data_for, file, source, request.data_options, running)
+        opened = partial(open_data_for, file, source, request.data_options, running, split="train")
         data = scored = opened(with_labels=False, known=known)
         known = data.conventions | known
         if request.eval_data is None:
@@ -75,10 +77,16 @@ def open_data(
     return data, scored, held_out
 
 
+def sample_files(*datasets: Dataset | None) -> list[Path]:
+    found = (set(each.files).difference(each.settings) for each in datasets if each)
+    return [path for files in found for path in files]
+
+
 def input_files(request: QuantizeRequest, file: ModelFile, *datasets: Dataset | None) -> list[Path]:
     calibration = request.calibration
     return [
         *file.files,
+        *SideFiles.of_model(file.path).files,
         *(path for dataset in datasets if dataset for path in dataset.files),
         *([Path(calibration)] if isinstance(calibration, str | os.PathLike) else []),
         *named_files(
@@ -104,7 +112,7 @@ def is_unseen(held_out: Dataset | None, data: Dataset | None, seen: Calibration 
     """False where --eval-data repeats any of the calibration's samples, by name or by content."""
     if held_out is None:
         return False
-    files = [{path.resolve() for path in each.files} for each in (held_out, data) if each]
+    files = [set(map(Path.resolve, sample_files(each))) for each in (held_out, data) if each]
     if data and files[0] and files[0] == files[1]:
         return is_held_out("the same files")
     overlap = overlap_with_data(held_out, data) if data else None

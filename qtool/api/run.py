@@ -22,7 +22,15 @@ from qtool.data.sources import DataSource
 from qtool.engine.session import Session
 from qtool.errors import QtoolError, some_of
 from qtool.evaluation.options import EngineOptions
-from qtool.files import atomic_folder, atomic_path, check_not_read, check_output, scratch_folder
+from qtool.files import (
+    FILE_BROWSERS_OWN,
+    atomic_folder,
+    atomic_path,
+    check_folder_can_move,
+    check_not_read,
+    check_output,
+    scratch_folder,
+)
 from qtool.graph.load import load_model
 from qtool.options import gather
 from qtool.signature import Array, TensorSpec
@@ -31,7 +39,6 @@ _BATCH_SIZE = 8
 _FOLDER_HINT = "Give -o a folder, which gets one file for each call."
 _MARK = b"Written by `qtool run`"
 """The zip comment of each file in an output folder. A file that is saved again loses it."""
-_FILE_BROWSERS_OWN = (".DS_Store", "Thumbs.db")
 
 Calls = Iterator[tuple[Batch, dict[str, Array]]]
 
@@ -103,11 +110,7 @@ def _check_folder(folder: Path, inputs: Sequence[Path]) -> None:
     if real.is_dir():
         if any(p.suffix == ".npz" and real.samefile(p.parent) for p in inputs):
             raise QtoolError(f"The output folder {folder} holds the data. Choose another.")
-        if os.path.ismount(real) or real.samefile(os.curdir) or not os.access(real.parent, os.W_OK):
-            raise QtoolError(
-                f"The output folder is replaced as a whole, and {real} cannot be. "
-                f"Name a folder inside it, such as {folder / 'outputs'}."
-            )
+        check_folder_can_move(folder)
         check_not_read(_earlier_outputs(real), inputs)
     with scratch_folder(real):
         pass
@@ -116,7 +119,7 @@ def _check_folder(folder: Path, inputs: Sequence[Path]) -> None:
 def _earlier_outputs(folder: Path) -> list[Path]:
     """Everything in the folder. Refuses one that holds anything else."""
     found = sorted(folder.iterdir()) if folder.exists() else []
-    if others := [p.name for p in found if not _is_ours(p) and p.name not in _FILE_BROWSERS_OWN]:
+    if others := [p.name for p in found if not _is_ours(p) and p.name not in FILE_BROWSERS_OWN]:
         raise QtoolError(
             f"The output folder {folder} holds {some_of(others)}, which this version of "
             "`qtool run` did not write. Name a new or empty folder."

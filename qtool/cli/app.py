@@ -17,14 +17,15 @@ COMMANDS = ("quantize", "eval", "calibrate", "merge", "run", "inspect", "bench",
 
 
 class _Commands(click.Group):
-    """Takes each command from the `command` of the module with its name."""
+    """Takes each command from the module with its name, where `USUAL` lists its main options."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.commands and cmd_name in self.list_commands(ctx):
-            self.add_command(Command(cmd_name, import_module(f"qtool.cli.{cmd_name}").command))
+            module = import_module(f"qtool.cli.{cmd_name}")
+            self.add_command(Command(cmd_name, module.command, getattr(module, "USUAL", ())))
         return self.commands.get(cmd_name)
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
@@ -46,7 +47,9 @@ class _Commands(click.Group):
     "qtool",
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog=examples("qtool quantize model.onnx --data calib.npz -o model.int8.onnx"),
+    epilog=examples(
+        "qtool inspect model.onnx", "qtool quantize model.onnx --data calib.npz -o model.int8.onnx"
+    ),
 )
 @click.version_option(__version__, message="qtool %(version)s")
 def main() -> None:

@@ -14,6 +14,8 @@ from qtool.data.options import DataOptions
 if TYPE_CHECKING:
     from qtool.api.bench import Benchmark, LayerTime
 
+USUAL = ("data", "shape", "batch_size", "threads", "runtime", "profile")
+
 
 @click.command(
     epilog=examples(

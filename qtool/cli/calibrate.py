@@ -10,6 +10,8 @@ from qtool.cli import console
 from qtool.cli.options import PATH, examples, options_from
 from qtool.data.options import DataOptions
 
+USUAL = ("data", "output", "preset", "tokenizer", "samples", "shard")
+
 
 @click.command(
     epilog=examples(

@@ -12,7 +12,7 @@ from qtool.cli.options import Separated
 from qtool.errors import QtoolError, brief, suggestion
 
 VERSION = 1
-_NOT_KEYS = ("config", "no-config", "help")
+_NOT_KEYS = ("config", "no-config", "help", "help-all")
 
 
 def find_config(start: Path) -> Path | None:

@@ -10,10 +10,13 @@ from qtool.cli.verdict import conclude, json_option
 from qtool.data.options import DataOptions
 from qtool.evaluation.options import EvalOptions, Gates, LayerOptions
 
+USUAL = ("data", "max_drop", "min_agreement", "min_sqnr", "preset", "labels", "layers", "report")
+
 
 @click.command(
     epilog=examples(
         "qtool eval model.onnx model.int8.onnx --data eval.npz --max-drop 1 --report report.html",
+        "qtool eval bert/ bert-int8/ --data test.parquet --max-drop 1",
         "qtool eval model.onnx model.int8.onnx --data unlabelled.npz --min-agreement 99%",
     )
 )

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 @click.command(
     epilog=options.examples(
-        "qtool inspect model.onnx", "qtool inspect model.int8.onnx --all-layers"
+        "qtool inspect model.onnx",
+        "qtool inspect exported/",
+        "qtool inspect model.int8.onnx --all-layers",
     )
 )
 @click.argument("model", type=options.PATH)
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 @options.options_from(Resources, only="op_libraries")
 def command(model: Path, all_layers: bool, as_json: bool, **given: Any) -> None:
-    """Show a model's inputs, operators and size, and what runs or would run in int8."""
+    """Show a model's inputs and size, what runs or would run in int8, and how to quantize it."""
     from qtool.api.inspect import inspect
     from qtool.report.wording import plural, size
 
@@ -43,11 +45,11 @@ def command(model: Path, all_layers: bool, as_json: bool, **given: Any) -> None:
     )
     print_table(("Input", "Expects"), (), [(port.text, port.layout) for port in found.inputs])
     print_table(("Output",), (), [(port.text,) for port in found.outputs])
-    keys = ", ".join(repr(port.name) for port in found.inputs)
-    files = "--feeds, and for each call an .npz" if found.needs_feeds else "an .npz"
-    _paragraph(f"Data: {files} with arrays named {keys}, and 'labels' to measure accuracy.")
     _paragraph("Operators: " + ", ".join(f"{op} {n}" for op, n in found.operators.items()))
     (_print_layers if found.is_quantized else _print_plan)(found, all_layers)
+    if found.suggestion and found.planned:
+        _paragraph(f"Data: {found.suggestion.data} Then run:")
+        console.out.print(f"  {found.suggestion.command}", style="bold", soft_wrap=True)
 
 
 def _paragraph(text: str, style: str | None = None) -> None:

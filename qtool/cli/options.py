@@ -21,7 +21,7 @@ _TYPES: dict[Any, Any] = {int: click.INT, float: click.FLOAT, Path: PATH}
 
 
 def examples(*commands: str) -> str:
-    """A command's `epilog`."""
+    """A command's `epilog`, which its help shows before the options."""
     return "\n  ".join([f"\b\nExample{'s' if len(commands) > 1 else ''}:", *commands])
 
 

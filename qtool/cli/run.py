@@ -10,6 +10,8 @@ from qtool.cli.options import PATH, examples, options_from
 from qtool.data.options import DataOptions
 from qtool.evaluation.options import EngineOptions
 
+USUAL = ("data", "output", "preset", "tokenizer", "threads")
+
 
 @click.command(
     epilog=examples(

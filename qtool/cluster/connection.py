@@ -108,7 +108,8 @@ class Cluster(ExitStack):
                 f"The data or a metric cannot be sent to the workers: {brief(error)}. "
                 "Give files, arrays or a --loader."
             ) from error
-        files = [file for file in dataset.files[:_CHECKED_FILES] if file.is_file()]
+        needed = (file for file in dataset.files[:_CHECKED_FILES] if file not in dataset.settings)
+        files = list(filter(Path.is_file, needed))
         return Job(
             __version__,
             [self._send(model) for model in models],

@@ -30,8 +30,8 @@ class ArrayReader(Reader):
         self.is_labelled = self._labels is not None
         self.count = self._count()
         self.files = tuple({a.path for a in arrays.values() if isinstance(a, StoredArray)})
-        self.group_size = 2 if _scores_pairs(arrays.get("labels"), self.count) else 1
-        if self.group_size == 2:
+        if _scores_pairs(arrays.get("labels"), self.count):
+            self.groups = np.arange(self.count) // 2
             self.inferred = (f"Neighbouring samples of {where} are pairs that share a score.",)
 
     def read(self, indices: Sequence[int], size: int) -> Iterator[Batch]:

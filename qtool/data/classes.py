@@ -10,6 +10,7 @@ from pathlib import Path
 from qtool.data.conform import listing
 from qtool.data.options import DataOptions
 from qtool.data.request import ReadRequest
+from qtool.data.stated import settings_in
 from qtool.data.textfiles import folded, numbered_lines, read_json
 from qtool.errors import QtoolError, suggestion
 
@@ -51,9 +52,27 @@ class Classes:
     def has_all(self, labels: Collection[str]) -> bool:
         return set(map(str.lower, labels)) <= set(map(str.lower, self.names))
 
+    def matching(self, names: Sequence[str], where: str) -> list[int | None]:
+        """For a data set's own list of classes, the model's index of each, or None if it has none.
+
+        Where the lists are equally long and no name says otherwise, their order is the same.
+        """
+        own = [folded(name) for name in self.names]
+        found = [own.index(x) if own.count(x := folded(name)) == 1 else None for name in names]
+        in_order: list[int | None] = list(range(len(names)))
+        if len(names) == len(own) and all(index in (None, i) for i, index in enumerate(found)):
+            return in_order
+        if len(set(found) - {None}) < min(len(names), len(own)):
+            raise QtoolError(
+                f"The {len(names)} classes of {where} ({listing(names, 3)}) do not match the "
+                f"{len(own)} of {self.origin} ({listing(self.names, 3)}). Pass --classes with the "
+                "data's names in the model's order."
+            )
+        return found
+
 
 def known_classes(request: ReadRequest) -> Classes | None:
-    """From --classes, or else from a config.json beside the tokenizer or the preprocessor."""
+    """From --classes, or else from the model's metadata or its config.json."""
     options = request.options
     if options.classes is not None:
         classes = _given(options.classes, options.encoding)
@@ -64,25 +83,22 @@ def known_classes(request: ReadRequest) -> Classes | None:
                 "model's order, with no title."
             )
         return classes
-    for path in _configs(options):
-        content = read_json(path) if path.is_file() else None
-        if isinstance(content, dict) and content.get("id2label"):
+    stated = request.stated
+    if names := stated.class_labels or (stated.ultralytics and stated.ultralytics.names):
+        return Classes(names, "the model", ("The class names are those that the model holds.",))
+    for path in request.side_files.every("config.json"):
+        settings = settings_in(path)
+        if listed := settings.get("id2label") or settings.get("label_names"):
             inferred = f"The class names are those of {path}."
-            classes = Classes(_json_names(content, path), str(path), (inferred,))
+            classes = Classes(_json_names(listed, path), str(path), (inferred,))
             if request.fits_classes(len(classes.names)):
                 return classes
     return None
 
 
 def class_files(options: DataOptions) -> list[Path]:
-    """The files that may give class names."""
     given = [Path(options.classes)] if isinstance(options.classes, str | os.PathLike) else []
-    return [path for path in (*given, *_configs(options)) if _is_file(path)]
-
-
-def _configs(options: DataOptions) -> list[Path]:
-    paths = map(Path, filter(None, (options.tokenizer, options.preprocessor)))
-    return [(path if path.is_dir() else path.parent) / "config.json" for path in paths]
+    return list(filter(_is_file, given))
 
 
 def _given(classes: object, encoding: str | None) -> Classes:

@@ -83,7 +83,9 @@ def check_type(spec: TensorSpec, dtype: np.dtype[Any], where: str) -> None:
         )
 
 
-def converted(spec: TensorSpec, array: Array, names: Sequence[str], where: str) -> Array:
+def converted(
+    spec: TensorSpec, array: Array, names: Sequence[str], where: str, has_gaps: bool = False
+) -> Array:
     """A contiguous array of the input's type. `names` are those of its rows, or of the call."""
     check_type(spec, array.dtype, where)
     with np.errstate(all="ignore"):
@@ -93,6 +95,7 @@ def converted(spec: TensorSpec, array: Array, names: Sequence[str], where: str) 
     elif result.dtype.kind == "f":
         # An additive attention mask may hold minus infinity.
         bad = ~(result < np.inf) if is_mask(spec.name) else ~np.isfinite(result)
+        bad = np.isinf(result) if has_gaps else bad
         fault = f"NaN, infinity or a value too large for {spec.dtype}"
     else:
         return result

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from qtool.data.details import Detail, Hints, Shown
 from qtool.signature import Array, Feeds
 
 
@@ -23,6 +24,8 @@ class Batch:
     """For text, booleans [samples, tokens] that are false at padding."""
     whole_call: bool = False
     """The feeds are one sample and have no batch axis, so outputs must not be sliced."""
+    details: tuple[Detail, ...] = ()
+    """One for each real sample, or none."""
 
     @property
     def count(self) -> int:
@@ -90,11 +93,15 @@ class Dataset(ABC):
     class_names: tuple[str, ...] | None = None
     files: tuple[Path, ...] = ()
     """What is read, so that no output overwrites it. A folder stands for all that is in it."""
+    settings: tuple[Path, ...] = ()
+    """Those of `files` that say how to read the data, and are read only when it is opened."""
     conventions: Conventions = Conventions()
     inferred: tuple[str, ...] = ()
     """A sentence for each thing that qtool worked out for itself, such as the label column."""
-    group_size: int = 1
-    """2 when samples 2i and 2i+1 are a sentence pair, which a subset should keep together."""
+    groups: Array | None = None
+    """A number for each sample, which those that are scored together share: the texts of a pair,
+    the documents of a query, or the windows of a question."""
+    hints: Hints = Hints()
 
     @abstractmethod
     def __len__(self) -> int:
@@ -107,6 +114,9 @@ class Dataset(ABC):
     @abstractmethod
     def subset(self, indices: Sequence[int]) -> "Dataset":
         """The samples at these ascending positions."""
+
+    def show(self, position: int) -> Shown:
+        return Shown()
 
     @abstractmethod
     def fingerprint(self) -> str:

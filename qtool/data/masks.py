@@ -1,17 +1,15 @@
 """Which input marks padding, and with which value. The model is run to find out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from qtool.data.conform import is_mask, listing
 from qtool.data.dataset import Padding
+from qtool.data.request import RunModel
 from qtool.errors import QtoolError
 from qtool.notices import warn
 from qtool.signature import Array, Feeds, TensorSpec
-
-RunModel = Callable[[Feeds], Mapping[str, Any]]
 
 _MOST_TOKENS = 16
 # Relative changes of an output. The gap between them keeps a faint effect from passing for none.
@@ -191,3 +189,10 @@ def _relative_change(a: Array, b: Array) -> Array:
     nonzero = sizes[sizes > 0]
     usual = np.median(nonzero[:: nonzero.size // 4096 + 1]) if nonzero.size else 0
     return np.asarray(np.nan_to_num(np.abs(a - b) / (sizes + np.abs(b) + usual)))
+
+
+def sees_later_tokens(run: RunModel, feeds: Feeds, ids: str, output: str) -> bool:
+    """Whether the first token's output changes with the tokens after it, as in a masked model."""
+    later = np.arange(feeds[ids].shape[1]) > 0
+    before, after = (run(x)[output] for x in (feeds, feeds | {ids: _changed(feeds[ids], later)}))
+    return bool(_relative_change(before[:, 0], after[:, 0]).max(initial=0) > _CLEAR_CHANGE)

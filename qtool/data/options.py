@@ -22,7 +22,9 @@ Size = int | tuple[int, int]
 MAX_TOKENS = 1 << 20
 
 _SIZE = {"separators": "xX,", "above": 0, "below": 1_000_000}
-_data, _images, _text = (partial(option, section=s) for s in ("Data", "Images", "Text and tables"))
+_data, _images, _audio, _text = (
+    partial(option, section=title) for title in ("Data", "Images", "Audio", "Text and tables")
+)
 
 
 def _as_names(given: Any) -> Any:
@@ -41,7 +43,9 @@ class DataOptions(Options):
     padding: str | None = _data(
         None, "A mask's value at padding, or none. Default: by the model.", "INPUT=0|1"
     )
-    labels: Path | None = _data(None, "Images' labels: a table, or a folder of YOLO files.")
+    labels: Path | None = _data(
+        None, "The labels of images or clips: a table, a COCO file, or a folder of YOLO files."
+    )
     no_labels: bool = _data(False, "Ignore the data's labels.")
     classes: str | Path | tuple[str, ...] | None = _data(
         None,
@@ -51,9 +55,12 @@ class DataOptions(Options):
         prepare=_as_names,
     )
 
-    preset: Preset | None = _images(None, "A usual preprocessing. The options below override it.")
-    preprocessor: Path | None = _images(
-        None, "A Hugging Face preprocessor_config.json, or its folder."
+    preprocessor: Path | None = _data(
+        None, "A Hugging Face preprocessor_config.json, or its folder. Default: the model's."
+    )
+
+    preset: Preset | None = _images(
+        None, "How images are prepared, if the model does not say. Single options override it."
     )
     resize: Size | None = _images(
         None,
@@ -82,7 +89,17 @@ class DataOptions(Options):
         None, "The model's order of colours. Default: rgb."
     )
 
-    tokenizer: Path | None = _text(None, "A Hugging Face tokenizer.json, or its folder.")
+    sample_rate: int | None = _audio(
+        None,
+        "Feed the plain waveform at this rate, for a model that has no preprocessor.",
+        "HZ",
+        at_least=1000,
+        at_most=384_000,
+    )
+
+    tokenizer: Path | None = _text(
+        None, "A Hugging Face tokenizer.json, or its folder. Default: the model's."
+    )
     max_length: int | None = _text(
         None,
         "Cut and pad texts to N tokens. Default: the longest text.",

@@ -1,11 +1,24 @@
 """What a reader knows of the model and of the user's wishes."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 from qtool.data.dataset import Conventions
 from qtool.data.options import DataOptions
-from qtool.signature import TensorSpec
+from qtool.data.stated import SideFiles, Stated
+from qtool.signature import Feeds, TensorSpec
+
+RunModel = Callable[[Feeds], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Ways to ask the model itself. No reader keeps them, since readers are sent to workers."""
+
+    run: RunModel | None = None
+    imputes: Callable[[Feeds], bool] | None = None
+    """Whether the model replaces each NaN in these feeds. None if it can replace none."""
 
 
 @dataclass(frozen=True)
@@ -16,8 +29,12 @@ class ReadRequest:
     with_labels: bool
     known: Conventions
     """What the model states, or what its other data has settled."""
-    preprocessor: Path | None
-    """A preprocessor_config.json beside the model."""
+    stated: Stated
+
+    @property
+    def side_files(self) -> SideFiles:
+        """Those beside the --tokenizer and the --preprocessor, then the model's own."""
+        return self.stated.side_files.after(self.options.tokenizer, self.options.preprocessor)
 
     @property
     def score_widths(self) -> list[int | None]:

@@ -1,12 +1,13 @@
 """The one door to data: tell its kind, and open it for a model's inputs."""
 
 import os
-import random
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,18 +16,23 @@ from qtool.data import masks
 from qtool.data.array_folder import open_array_folder
 from qtool.data.arrays import ArrayReader
 from qtool.data.calls import TEST_DATA_INPUT, CallReader
-from qtool.data.classes import class_files
+from qtool.data.classes import class_files, known_classes
 from qtool.data.conform import listing
 from qtool.data.dataset import Conventions, Dataset, Padding
 from qtool.data.folders import files_under, suffix_of
 from qtool.data.loader import ItemReader, LoaderItems
+from qtool.data.media import sources as media
 from qtool.data.npy import stored_arrays
 from qtool.data.options import DataOptions
-from qtool.data.request import ReadRequest
+from qtool.data.request import Probes, ReadRequest, RunModel
+from qtool.data.stated import Stated
 from qtool.data.stream import Reader, StreamedDataset
-from qtool.data.table import TABLE_SUFFIXES
-from qtool.data.tabular import TabularReader
-from qtool.data.text import TextReader
+from qtool.data.subsets import sampled
+from qtool.data.tables.parquet import PARQUET_SUFFIXES
+from qtool.data.tables.reader import TabularReader, open_table
+from qtool.data.tables.table import TABLE_SUFFIXES
+from qtool.data.texts.sources import open_texts
+from qtool.data.texts.tokenizer import stated_tokenizer
 from qtool.errors import QtoolError
 from qtool.files import StrPath
 from qtool.notices import warn
@@ -36,7 +42,7 @@ DataSource = StrPath | Mapping[str, ArrayLike] | Array | Iterable[Any] | Dataset
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _TEXT_SUFFIXES = (*TABLE_SUFFIXES, ".txt", ".text", ".raw")
-_UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm")
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|calib)(?![a-z])")
 
 
 def open_dataset(
@@ -46,42 +52,63 @@ def open_dataset(
     *,
     outputs: Sequence[TensorSpec] = (),
     with_labels: bool = True,
+    split: Literal["train", "val"] = "val",
     known: Conventions | None = None,
-    preprocessor: Path | None = None,
-    run_model: masks.RunModel | None = None,
+    stated: Stated | None = None,
+    probes: Probes | None = None,
 ) -> Dataset:
     """`outputs` tell how many classes there are, and an embedder from a classifier of pairs.
 
     A job that needs no labels passes `with_labels=False`, and no fault in them stops it.
-    `run_model` lets a mask be checked; without it, only the name `attention_mask` is trusted.
+    `split` chooses among the images of a data.yaml.
+    `probes` let a mask be checked; without them, only the name `attention_mask` is trusted.
     """
-    options = options or DataOptions()
+    options, probes = options or DataOptions(), probes or Probes()
     if isinstance(source, Dataset):
-        return _sampled(source, options)
+        return sampled(source, options.samples, options.seed)
     if not inputs:
         raise QtoolError("The model has no inputs, so it takes no data.")
-    with_labels = with_labels and not options.no_labels
-    known = known or Conventions()
-    request = ReadRequest(tuple(inputs), tuple(outputs), options, with_labels, known, preprocessor)
-    if isinstance(source, str | os.PathLike):
-        reader = _open_path(Path(source), request)
+    request = ReadRequest(
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
+        options=options,
+        with_labels=with_labels and not options.no_labels,
+        known=known or Conventions(),
+        stated=stated or Stated(),
+    )
+    if isinstance(source, str | os.PathLike) and has_splits(source) and not options.loader:
+        reader = media.open_split(Path(source), split, request)
+    elif isinstance(source, str | os.PathLike):
+        reader = _open_path(Path(source), request, probes)
     else:
         reader = _open_memory(source, request)
     if not reader.count:
         raise QtoolError(f"{reader.where} holds no samples. Give at least one.")
-    reader.files = tuple(dict.fromkeys((*reader.files, *_named_by(options))))
-    padding = _padding(reader, request, run_model)
+    reader.settings += _named_by(request)
+    with suppress(QtoolError):  # here the names only make the report easier to read
+        if classes := known_classes(request):
+            reader.hints = replace(reader.hints, model_classes=classes.names)
+    padding = _padding(reader, request, probes.run)
     reader.conventions = replace(reader.conventions, padding=padding)
-    return _sampled(StreamedDataset(reader, inputs), options)
+    return sampled(StreamedDataset(reader, inputs), options.samples, options.seed)
 
 
-def _named_by(options: DataOptions) -> list[Path]:
+def has_splits(source: DataSource | None) -> bool:
+    """Whether it is Ultralytics' data.yaml, which names images to train on and others to score."""
+    return isinstance(source, str | os.PathLike) and suffix_of(os.fspath(source)) in (
+        ".yaml",
+        ".yml",
+    )
+
+
+def _named_by(request: ReadRequest) -> tuple[Path, ...]:
     """These are the user's inputs even to a job that has no use for them."""
-    named = [Path(path) for path in (options.labels, options.preprocessor) if path]
-    return [*filter(Path.is_file, named), *class_files(options)]
+    options = request.options
+    named = [path for path in (options.labels, options.preprocessor) if path and path.is_file()]
+    return (*named, *class_files(options), *request.side_files.files)
 
 
-def _padding(reader: Reader, request: ReadRequest, run: masks.RunModel | None) -> Padding | None:
+def _padding(reader: Reader, request: ReadRequest, run: RunModel | None) -> Padding | None:
     """Found before any subset is taken, so that every shard and every worker has the same."""
     given, known, padding = request.options.padding, request.known.padding, None
     if given is not None:
@@ -115,7 +142,7 @@ def _open_memory(source: Any, request: ReadRequest) -> Reader:
     return ArrayReader({name: np.asarray(value) for name, value in arrays.items()}, request, where)
 
 
-def _open_path(path: Path, request: ReadRequest) -> Reader:
+def _open_path(path: Path, request: ReadRequest, probes: Probes) -> Reader:
     options = request.options
     if options.loader:
         items = LoaderItems(options.loader, path)
@@ -125,28 +152,36 @@ def _open_path(path: Path, request: ReadRequest) -> Reader:
     if not path.exists():
         raise QtoolError(f"The data {path} does not exist. Check the path.")
     if path.is_dir():
-        return _open_folder(path, request)
+        return _open_folder(path, request, probes)
     suffix = path.suffix.lower()
     if suffix in _TEXT_SUFFIXES:
-        return _open_text(path, request)
+        return _open_rows(path, (), request, probes)
     if suffix not in _ARRAY_SUFFIXES:
-        return _open_images(path.parent, [path.name], request, path)
+        return media.open_files(path.parent, [path.name], request, path)
     if options.feeds:
         return CallReader({path.name: [path]}, request, str(path))
-    _check_image_options(path, request)
+    _check_media_options(path, request)
     return ArrayReader(stored_arrays(path), request, str(path))
 
 
-def _open_text(path: Path, request: ReadRequest) -> Reader:
-    _check_image_options(path, request)
-    if request.options.tokenizer:
-        return TextReader(path, Path(request.options.tokenizer), request)
-    if any(spec.name == "input_ids" for spec in request.inputs):
-        raise QtoolError(f"The text in {path} needs --tokenizer, with the model's tokenizer.json.")
-    return TabularReader(path, request)
+def _open_rows(path: Path, parts: Sequence[Path], request: ReadRequest, probes: Probes) -> Reader:
+    """Rows of text, of numbers, or of images or clips. `parts` are a folder's Parquet files."""
+    takes_ids = any(spec.name == "input_ids" for spec in request.inputs)
+    if not takes_ids and (reader := media.open_column(path, parts, request)):
+        return reader
+    _check_media_options(path, request)
+    stated = stated_tokenizer(request.stated.side_files) if takes_ids else None
+    if tokenizer := request.options.tokenizer or stated:
+        return open_texts(path, parts, tokenizer, request, probes.run)
+    if takes_ids:
+        raise QtoolError(
+            f"The text in {path} needs --tokenizer, with the model's tokenizer.json. "
+            "Or give the model's folder in place of its file."
+        )
+    return TabularReader(open_table(path, request, parts), request, probes.imputes)
 
 
-def _open_folder(folder: Path, request: ReadRequest) -> Reader:
+def _open_folder(folder: Path, request: ReadRequest, probes: Probes) -> Reader:
     names = files_under(folder)
     test_sets: dict[str, list[Path]] = defaultdict(list)
     for name in names:
@@ -154,55 +189,39 @@ def _open_folder(folder: Path, request: ReadRequest) -> Reader:
             test_sets[found[1] or folder.name].append(folder / name)
     if test_sets:
         return CallReader(test_sets, request, str(folder))
-    from qtool.data.images.decode import IMAGE_SUFFIXES
-
     arrays = [name for name in names if suffix_of(name) in _ARRAY_SUFFIXES]
-    images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES]
-    if arrays and images:
-        fewer = listing(min(arrays, images, key=len), 3)
-        warn(f"{folder} has both images and arrays. The fewer are left out: {fewer}.")
-    if len(arrays) <= len(images):
-        return _open_images(folder, names, request, folder)
+    files = media.samples_among(names, request)
+    parquet = [name for name in names if suffix_of(name) in PARQUET_SUFFIXES]
+    if parquet and not (arrays or files):
+        _check_one_split(folder, parquet)
+        return _open_rows(folder, [folder / name for name in parquet], request, probes)
+    if arrays and files:
+        fewer = listing(min(arrays, files, key=len), 3)
+        warn(f"{folder} has both arrays and other samples. The fewer are left out: {fewer}.")
+    if len(arrays) <= len(files):
+        return media.open_files(folder, names, request, folder)
     if request.options.feeds:
         return CallReader({name: [folder / name] for name in arrays}, request, str(folder))
-    _check_image_options(folder, request)
+    _check_media_options(folder, request)
     return open_array_folder(folder, arrays, request)
 
 
-def _open_images(folder: Path, names: Sequence[str], request: ReadRequest, given: Path) -> Reader:
-    # Pillow and pydantic take a while to import, and arrays need neither.
-    from qtool.data.images.decode import IMAGE_SUFFIXES
-    from qtool.data.images.reader import ImageReader
-
-    images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES]
-    others = [name for name in names if suffix_of(name) not in IMAGE_SUFFIXES]
-    if not images:
+def _check_one_split(folder: Path, names: Sequence[str]) -> None:
+    splits = {found[1]: name for name in names if (found := _SPLIT_NAME.search(name.lower()))}
+    if len(splits) > 1:
         raise QtoolError(
-            f"{given} holds no samples that qtool reads ({listing(others, 3)}). Give an .npz, "
-            ".npy, .csv, .tsv, .jsonl or .txt file, or a folder of images, NumPy files or "
-            "test_data_set_* folders. Read anything else with --loader."
+            f"{folder} holds several splits: {listing(splits.values(), 4)}. "
+            "Give one file, or a folder with the files of one split."
         )
-    if unread := [name for name in others if suffix_of(name) in _UNREAD_IMAGE_SUFFIXES]:
-        warn(f"Left out, since qtool cannot decode them: {listing(unread, 3)}.")
-    return ImageReader(folder, images, others, request)
 
 
-def _check_image_options(path: Path, request: ReadRequest) -> None:
-    """For data that is not images. One command may read images too, so most are only warned of."""
+def _check_media_options(path: Path, request: ReadRequest) -> None:
+    """For data that is neither images nor audio. One command may read those too."""
     options = request.options
     if any((options.preset, options.preprocessor, options.resize, options.crop, options.mean)):
-        warn(f"{path} is not an image folder, so no preprocessing is applied to it.")
+        warn(f"{path} holds neither images nor audio, so no preprocessing is applied to it.")
     if options.labels and request.with_labels:
         raise QtoolError(
-            f"--labels is for image folders. Put the labels of {path} in it, "
+            f"--labels is for folders of images or audio. Put the labels of {path} in it, "
             "as an array called labels or a column called label."
         )
-
-
-def _sampled(dataset: Dataset, options: DataOptions) -> Dataset:
-    if options.samples is None or options.samples >= len(dataset):
-        return dataset
-    group = dataset.group_size
-    population = range(0, len(dataset) - group + 1, group)
-    firsts = random.Random(options.seed).sample(population, max(1, options.samples // group))
-    return dataset.subset([first + i for first in sorted(firsts) for i in range(group)])

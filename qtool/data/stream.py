@@ -13,10 +13,12 @@ import numpy as np
 
 from qtool.data import conform, masks
 from qtool.data.dataset import Batch, Conventions, Dataset
+from qtool.data.details import Hints, Shown
 from qtool.data.labels import Labels
 from qtool.signature import Array, TensorSpec
 
 _HASH_BATCH = 16
+_LEAST_IMAGE_SIDE = 16
 
 
 class Reader(ABC):
@@ -29,7 +31,11 @@ class Reader(ABC):
     inferred: tuple[str, ...] = ()
     conventions: Conventions = Conventions()
     class_names: tuple[str, ...] | None = None
-    group_size: int = 1
+    settings: tuple[Path, ...] = ()
+    groups: Array | None = None
+    hints: Hints = Hints()
+    has_gaps: bool = False
+    """Its feeds may hold NaN, which the model replaces."""
     whole_calls: bool = False
     made_masks: tuple[str, ...] = ()
     """The inputs that the reader fills itself, with 0 at padding."""
@@ -46,6 +52,16 @@ class Reader(ABC):
         if labels.classes:
             self.class_names = labels.classes.names
 
+    def show(self, index: int) -> Shown:
+        """Arrays that look like an image are shown with their range stretched over the greys."""
+        for feed in next(self.read([index], 1)).feeds.values():
+            if feed.ndim == 4 and feed.dtype.kind in "fu" and not self.whole_calls:
+                image = np.moveaxis(feed[0], 0, -1) if feed.shape[1] in (1, 3) else feed[0]
+                if image.shape[2] in (1, 3) and min(image.shape[:2]) >= _LEAST_IMAGE_SIDE:
+                    levels = (image - image.min()) / np.float32(np.ptp(image) or 1) * 255
+                    return Shown(pixels=levels.astype(np.uint8).repeat(3 // image.shape[2], 2))
+        return Shown()
+
     def identities(self, indices: Sequence[int]) -> Iterator[bytes] | None:
         """Bytes that stand for each sample, where they are cheaper or steadier than its feeds."""
         return None
@@ -59,11 +75,13 @@ class StreamedDataset(Dataset):
         self._inputs = tuple(inputs)
         self._indices = range(reader.count) if indices is None else indices
         self._fingerprint: str | None = None
-        self.files = reader.files
+        self.files = tuple(dict.fromkeys((*reader.files, *reader.settings)))
+        self.settings, self.hints = reader.settings, reader.hints
         self.inferred = tuple(dict.fromkeys(reader.inferred))
         self.conventions = reader.conventions
         self.class_names = reader.class_names
-        self.group_size = reader.group_size
+        if reader.groups is not None:
+            self.groups = reader.groups if indices is None else reader.groups[list(indices)]
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -75,6 +93,9 @@ class StreamedDataset(Dataset):
         if any(a >= b for a, b in pairwise([-1, *indices, len(self)])):
             raise ValueError("a subset's positions must ascend and lie inside the data")
         return StreamedDataset(self._reader, self._inputs, [self._indices[i] for i in indices])
+
+    def show(self, position: int) -> Shown:
+        return self._reader.show(self._indices[position])
 
     def fingerprint(self) -> str:
         if self._fingerprint is None:
@@ -97,15 +118,15 @@ class StreamedDataset(Dataset):
             yield batch
 
     def _pieces(self, size: int) -> Iterator[Batch]:
-        padding = self.conventions.padding
-        for piece in self._reader.read(self._indices, size):
+        reader, padding = self._reader, self.conventions.padding
+        for piece in reader.read(self._indices, size):
             feeds = {
                 spec.name: conform.converted(
-                    spec, piece.feeds[spec.name], piece.names, self._reader.where
+                    spec, piece.feeds[spec.name], piece.names, reader.where, reader.has_gaps
                 )
                 for spec in self._inputs
             }
-            if padding and padding.value == 1 and padding.input in self._reader.made_masks:
+            if padding and padding.value == 1 and padding.input in reader.made_masks:
                 feeds[padding.input] = (feeds[padding.input] == 0).astype(
                     feeds[padding.input].dtype
                 )
@@ -161,6 +182,7 @@ def _joined(pieces: Sequence[Batch]) -> Batch:
         tuple(name for piece in pieces for name in piece.names),
         labels,
         np.concatenate(masks) if masks else None,
+        details=tuple(detail for piece in pieces for detail in piece.details),
     )
 
 
@@ -170,6 +192,7 @@ def _part(batch: Batch, rows: slice) -> Batch:
         batch.names[rows],
         None if batch.labels is None else batch.labels[rows],
         None if batch.token_mask is None else batch.token_mask[rows],
+        details=batch.details[rows],
     )
 
 

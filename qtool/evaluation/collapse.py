@@ -9,7 +9,7 @@ from qtool.evaluation.sanity import is_near_chance
 LOST_SHARE = 0.25
 """Of an accuracy's float value."""
 
-_LEAST_CHANGED_ANSWERS = 3
+_LEAST_CHANGED_ANSWERS, _LEAST_CHANGED_POSITIONS = 3, 16
 
 
 def metric_signs(metrics: Mapping[str, MetricResult], samples: int) -> Iterator[str]:
@@ -37,6 +37,8 @@ def _bearable_drop(name: str, metric: MetricResult, samples: int) -> float:
         limits.append(metric.float)
     elif metric.fraction and metric.higher_is_better and name != "neighbour_recall":
         limits.append(max(LOST_SHARE * metric.float, 0.01))
+    elif name in ("wer", "cer"):
+        limits.append(max(LOST_SHARE * (1 - metric.float), 0.01))
     if metric.chance is not None and not is_near_chance(name, metric, samples):
         limits.append(abs(metric.float - metric.chance) / 2)
     return min(limits)
@@ -45,8 +47,10 @@ def _bearable_drop(name: str, metric: MetricResult, samples: int) -> float:
 def _least_agreement(fidelity: Fidelity, result: OutputResult, is_task: bool) -> float:
     """Half-way from guessing to agreeing always, where the output makes a choice."""
     layout, kind = fidelity.layout, result.agreement_kind
-    if kind in ("cosine", "detections"):
+    if kind in ("cosine", "detections", "ranks", "spans", "words"):
         return 0.5
+    if kind == "overlap":
+        return 0.5 if fidelity.changed_answers >= _LEAST_CHANGED_POSITIONS else 0.0
     # The brightest colour of a picture and the sign of a waveform are nobody's answer.
     is_signal = kind != "exact" and layout.channels in (1, 3) and fidelity.rows_per_sample > 1
     is_choice = is_task or layout.probabilities or layout.tokens or not is_signal

@@ -131,7 +131,9 @@ def unmeasured(
 
 def _models(reference: ModelFile, quantized: ModelFile) -> Models:
     first, second = (
-        ModelInfo(path=str(file.path), sha256=file.sha256, size_bytes=file.size_bytes)
+        ModelInfo(
+            path=str(file.folder or file.path), sha256=file.sha256, size_bytes=file.size_bytes
+        )
         for file in (reference, quantized)
     )
     return Models(float=first, quantized=second)

@@ -6,15 +6,16 @@ from itertools import count
 
 from qtool import progress
 from qtool.data.dataset import Batch, Dataset
+from qtool.data.subsets import spread
 from qtool.errors import QtoolError
 from qtool.evaluation.fidelity import Fidelity
 from qtool.evaluation.gates import check_gates
 from qtool.evaluation.layout import layout_of
-from qtool.evaluation.metrics.reading import Evidence
+from qtool.evaluation.metrics.evidence import Evidence
 from qtool.evaluation.metrics.tasks import choose_task
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.evaluation.runners import Runner, float_runner
-from qtool.evaluation.samples import Outputs, as_outputs, split, spread
+from qtool.evaluation.samples import Outputs, as_outputs, split
 from qtool.evaluation.sanity import InputRanges
 from qtool.evaluation.tally import Tallies, Tally
 from qtool.graph.load import ModelFile
@@ -53,7 +54,7 @@ class Comparison:
         layouts = {str(v.name): layout_of(v, sample) for v in model.model.graph.outputs}
         seen = spread(dataset, _LABELS_SEEN).batches(2) if batch.labels is not None else ()
         labels = [s.label for b in seen for s in split(b, count(), {}, {}) if s.label is not None]
-        evidence = Evidence(model, sample, labels, dataset)
+        evidence = Evidence(model, sample, labels, dataset, lambda x: as_outputs(self.run_float(x)))
         task = choose_task(evidence, layouts, self.options, self.gates.metric_names)
         fidelities = [Fidelity(lay, outputs[n].dtype.kind == "f") for n, lay in layouts.items()]
         self._blank = Tally(task, fidelities, InputRanges())

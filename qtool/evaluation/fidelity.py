@@ -46,7 +46,9 @@ class Fidelity:
             self.not_finite_samples += bool(np.isnan(quantized).any())
         values = np.zeros(7)
         values[_COMPARED] = len(expected) if same_shape else max(len(expected), 1)
-        if same_shape and expected.size:
+        if same_shape and expected.size and self.layout.is_map:
+            values[_AGREED], values[_COMPARED] = self.layout.overlap(expected, actual)
+        elif same_shape and expected.size:
             answers = self.layout.answers(expected)
             values[_AGREED] = np.sum(answers == self.layout.answers(actual))
             values[_NOT_ZERO] = np.count_nonzero(answers)
@@ -115,13 +117,13 @@ class Fidelity:
         found: dict[str, object] = {"broken_samples": broken}
         # One number that never crosses zero is a quantity, and would agree whatever its value.
         one_sided = self.layout.channels == 1 and total[_NOT_ZERO] in (0, total[_COMPARED])
-        if total[_COMPARED] and not (
-            one_sided and self._is_float and not self.layout.probabilities
-        ):
+        is_quantity = self._is_float and not (self.layout.probabilities or self.layout.is_map)
+        if total[_COMPARED] and not (one_sided and is_quantity):
             agreement = _agreement(total)
             replicates = self._sums.replicates(_agreement)
             bounds = interval(agreement, replicates, level, decisions=total[_COMPARED])
             kind = "threshold" if self.layout.channels == 1 else "top1"
+            kind = "overlap" if self.layout.is_map else kind
             found |= {
                 "agreement": agreement,
                 "agreement_interval": within(bounds, 0, 1),

@@ -312,12 +312,13 @@ def _lowest_sqnr(scores: Scores, *, channel: bool) -> tuple[float, Interval | No
 
 
 def _lowest_agreement(scores: Scores) -> tuple[float, Interval | None, str]:
-    """In percent. Beside a task's output, only those that are not floats have answers too."""
+    """In percent. Beside a task's output, only maps and what is no float have answers too."""
     task = scores.outputs.get(scores.task_output or "")
     found = [
         (100 * o.agreement, (b := o.agreement_interval) and (100 * b[0], 100 * b[1]), name)
         for name, o in scores.outputs.items()
-        if o.agreement is not None and (task is None or o is task or o.agreement_kind == "exact")
+        if o.agreement is not None
+        and (task in (None, o) or o.agreement_kind in ("exact", "overlap"))
     ]
     if not found or (task and task.agreement is None):
         raise _no_agreement(scores.task)
@@ -329,8 +330,9 @@ def _no_sqnr() -> QtoolError:
 
 
 def _no_agreement(task: str | None) -> QtoolError:
-    if task == "detection":
-        return QtoolError(f"--min-agreement cannot be checked: {undefined('detection_agreement')}")
+    metrics = {"detection": "detection_agreement", "segmentation": "mask_overlap"}
+    if task in metrics:
+        return QtoolError(f"--min-agreement cannot be checked: {undefined(metrics[task])}")
     return QtoolError(
         "--min-agreement cannot be checked, since the outputs choose no class. "
         "Use --max-drop or --min-sqnr."

@@ -15,6 +15,7 @@ from qtool.measure.tokens import real_rows, runs_along_tokens
 from qtool.signature import Array
 
 _MOST_POSITIONS_AS_CLASSES = 1024  # beyond it, a row of one channel is a waveform
+_LEAST_MAP_POSITIONS = 64
 _SELECTIONS = ("NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress")
 # After these, each position means the same in both models again.
 _END_LISTS = (
@@ -35,8 +36,12 @@ class Layout:
     """A Sigmoid or a Softmax makes the values, which may then be picked from or rearranged."""
     is_list: bool
     """The best of some candidates, as from NonMaxSuppression or TopK, in no steady order."""
+    is_map: bool = False
+    """It scores each of many positions, most of which are background."""
     signed_labels: bool = False
     """The labels of its two classes are -1 and 1."""
+    class_labels: tuple[str, ...] = ()
+    """The values by which it names the classes, if it holds those in place of their indices."""
 
     @property
     def threshold(self) -> float:
@@ -61,6 +66,27 @@ class Layout:
         """[positions, channels], without padding."""
         rows, real = self.all_rows(output), self.real(output, sample)
         return rows if real is None else rows[real]
+
+    def as_classes(self, output: Array) -> Array:
+        if not self.class_labels:
+            return output
+        found = [
+            self.class_labels.index(x) if x in self.class_labels else -1
+            for x in map(str, output.flat)
+        ]
+        return np.reshape(found, output.shape)
+
+    def overlap(self, expected: Array, actual: Array) -> tuple[int, int]:
+        """Of one sample's rows: how many both models mark alike, and how many either marks.
+
+        The background is the float model's most frequent answer.
+        """
+        if self.probabilities and not np.allclose(expected.sum(1), 1, atol=0.01):
+            expected, actual = expected.reshape(-1, 1), actual.reshape(-1, 1)  # a map each channel
+        before, after = self.answers(expected), self.answers(actual)
+        background = np.bincount(before + 1, minlength=1).argmax() - 1
+        marked = (before != background) | (after != background)
+        return int((before == after)[marked].sum()), int(marked.sum())
 
     def answers(self, rows: Array) -> Array:
         """The class that each row chooses; -1 where it holds NaN."""
@@ -89,7 +115,10 @@ def layout_of(value: ir.Value, sample: Sample) -> Layout:
     if axis is not None and output.shape[axis] > _MOST_POSITIONS_AS_CLASSES and _is_signal(value):
         axis = None
     channels = 1 if axis is None else output.shape[axis]
-    return Layout(name, axis, channels, tokens, _is_probability(value), _is_list(value))
+    probabilities, is_list = _is_probability(value), _is_list(value)
+    has_positions = output.ndim > 2 and output[:1].size >= _LEAST_MAP_POSITIONS * channels
+    is_map = probabilities and has_positions and not (tokens or is_list or mask is not None)
+    return Layout(name, axis, channels, tokens, probabilities, is_list, is_map)
 
 
 def made_by(value: ir.Value | None, *makers: str) -> bool:

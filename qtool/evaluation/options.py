@@ -59,11 +59,12 @@ class EvalOptions(EngineOptions, ClusterOptions):
         None, "Measure on a seeded subset of N samples. Default: all of them.", at_least=1
     )
     metric_output: str | None = option(None, "The output that the metrics read.", "NAME")
-    pooling: Literal["mean", "cls", "last", "max"] = option(
-        "mean", "How token outputs become one embedding."
+    pooling: Literal["mean", "cls", "last", "max"] | None = option(
+        None,
+        "How token outputs become one embedding. Default: as the model's folder says, or mean.",
     )
-    yolo_head: Literal["v5", "v8", "v10"] | None = option(
-        None, "A detector's output layout. Default: from its shape."
+    yolo_head: Literal["v5", "v8", "v10", "detr"] | None = option(
+        None, "A detector's output layout. Default: from its metadata or its shape."
     )
     score_threshold: float = option(
         0.25,

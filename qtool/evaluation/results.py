@@ -1,8 +1,8 @@
 """What a comparison finds. Sections of the JSON report, whose schema shows these docstrings."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from qtool.quantization.formats import Treatment as Treatment
 
@@ -10,6 +10,9 @@ SCHEMA_VERSION = 1
 
 Number = float  # for classes with a field named `float`, which hides the type from annotations
 Interval = tuple[float, float]
+AgreementKind = Literal[
+    "top1", "threshold", "exact", "cosine", "detections", "overlap", "ranks", "spans", "words"
+]
 MeasuredOn = Literal["held_out", "calibration", "unmeasured"]
 
 
@@ -57,9 +60,33 @@ class OutputResult(Section):
     """The mean over the samples."""
     agreement: float | None = None
     agreement_interval: Interval | None = None
-    agreement_kind: Literal["top1", "threshold", "exact", "cosine", "detections"] | None = None
+    agreement_kind: AgreementKind | None = None
     broken_samples: int = 0
     """Samples where only the quantized model gave NaN or infinity, or it gave another shape."""
+
+
+class ClassResult(Section):
+    """A detector's average precision for one class, over the IoU thresholds of `map`."""
+
+    name: str
+    objects: int
+    float: Number
+    quantized: Number
+
+
+class Texts(NamedTuple):
+    before: str
+    after: str
+    label: str | None
+
+
+class Box(NamedTuple):
+    corners: tuple[float, ...]
+    """Four points, in the input's pixels."""
+    name: str
+    score: float
+    is_kept: bool
+    """The other model finds it too."""
 
 
 class ChangedSample(Section):
@@ -71,6 +98,11 @@ class ChangedSample(Section):
     label: str | None = None
     float: str | None = None
     quantized: str | None = None
+    # These tell what a sample holds, so only the HTML page shows them.
+    texts: Texts | None = Field(default=None, exclude=True)
+    boxes: tuple[tuple[Box, ...], tuple[Box, ...]] | None = Field(default=None, exclude=True)
+    chosen: tuple[int, int] | None = Field(default=None, exclude=True)
+    """The positions of the documents that each model ranks first."""
 
 
 class Changes(Section):
@@ -78,6 +110,8 @@ class Changes(Section):
 
     total: int | None = None
     """Null when the task has no answer to compare."""
+    answers: int | None = None
+    """How many were compared, where several samples make one answer."""
     broke: int = 0
     fixed: int = 0
     listed: list[ChangedSample] = []
@@ -96,6 +130,7 @@ class Scores(Section):
     """The level of every interval."""
     metrics: dict[str, MetricResult] = {}
     outputs: dict[str, OutputResult] = {}
+    classes: list[ClassResult] = []
     changes: Changes = Changes()
     collapse_signs: list[str] = []
     """What shows that the quantized model has collapsed; empty if it has not."""

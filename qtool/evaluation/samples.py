@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qtool.data.dataset import Batch, Dataset
+from qtool.data.dataset import Batch
+from qtool.data.details import Detail
 from qtool.measure.tokens import token_ids, token_mask
 from qtool.signature import Array, Feeds
 
@@ -24,6 +25,7 @@ class Sample:
     token_mask: Array | None
     reference: Outputs
     quantized: Outputs
+    detail: Detail | None = None
 
     @property
     def token_ids(self) -> Array | None:
@@ -59,26 +61,8 @@ def split(
             token_mask=mask if mask is None or batch.whole_call else mask[row : row + 1],
             reference=share(reference, row),
             quantized=share(quantized, row),
+            detail=batch.details[row] if batch.details else None,
         )
-
-
-def spread(dataset: Dataset, count: int) -> Dataset:
-    """About `count` evenly spaced samples, with sentence pairs kept together."""
-    if count >= len(dataset):
-        return dataset
-    # Pairs in an .npz do not announce themselves, so neighbours are always taken in twos.
-    step = max(dataset.group_size, 2 if count > 1 else 1)
-    firsts = np.linspace(0, len(dataset) // step, max(count // step, 1), endpoint=False)
-    return dataset.subset([int(first) * step + i for first in firsts for i in range(step)])
-
-
-def draw(dataset: Dataset, count: int, seed: int) -> list[int]:
-    """The ascending positions of up to `count` random samples, taken in twos as by `spread`."""
-    if count >= len(dataset):
-        return list(range(len(dataset)))
-    step = max(dataset.group_size, 2 if count > 1 else 1)
-    groups = np.random.default_rng(seed).permutation(len(dataset) // step)[: max(count // step, 1)]
-    return [int(group) * step + i for group in np.sort(groups) for i in range(step)]
 
 
 def _as_array(value: Any) -> Array:

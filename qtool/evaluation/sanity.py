@@ -24,7 +24,9 @@ class InputRanges:
     def add(self, feeds: Feeds) -> None:
         for name, feed in feeds.items():
             if feed.dtype.kind == "f" and feed.size:
-                self._widen(name, float(feed.min()), float(feed.max()))
+                low, high = (float(end.reduce(feed, None)) for end in (np.fmin, np.fmax))
+                if not math.isnan(low):  # NaN is a missing value
+                    self._widen(name, low, high)
 
     def merge(self, other: "InputRanges") -> None:
         for name, bounds in other.seen.items():
@@ -82,7 +84,7 @@ def guessing(scores: Scores, samples: int, name: str | None = None) -> str | Non
     return (
         f"The float model is near chance: {name} is {metric.float * metric.scale:.4g}{unit}, and "
         f"guessing gives {metric.chance * metric.scale:.4g}{unit}. {_PREPROCESSING}: check the "
-        "image options or the tokenizer, and the order of the classes."
+        "options for images or audio, the tokenizer, and the order of the classes."
     )
 
 

@@ -20,7 +20,17 @@ LISTED_SAMPLES = 20
 
 _EFFECTS = ("broke", "changed", "fixed", None)
 # Where the best class means nothing, an output's agreement is the task's own.
-_AGREEMENTS = {"detection_agreement": "detections", "embedding_cosine": "cosine"}
+_AGREEMENTS = {
+    "detection_agreement": "detections",
+    "embedding_cosine": "cosine",
+    "rank_correlation": "ranks",
+    "span_agreement": "spans",
+    "words_changed": "words",
+}
+_OWN_AGREEMENT = (
+    *("detection", "embedding", "regression"),
+    *("question answering", "ranking", "speech recognition"),
+)
 
 
 class Tally:
@@ -36,11 +46,11 @@ class Tally:
         with np.errstate(all="ignore"):  # a broken model's NaN is a result, not an accident
             sqnrs = [db for output in self.outputs if (db := output.add(sample)) is not None]
             changes = [change for metric in self.task.metrics if (change := metric.add(sample))]
+        lowest = min(sqnrs, default=None)
         if changes:
-            self._effects[changes[0].effect] += 1
-        if changes or (sqnrs and not self._compares_answers):
-            change = changes[0] if changes else None
-            self._list([_listing(sample, min(sqnrs, default=None), change)])
+            self._note(changes[0], (sample.position, sample.name), lowest)
+        elif sqnrs and not self._compares_answers:
+            self._list([ChangedSample(position=sample.position, name=sample.name, sqnr_db=lowest)])
 
     def merge(self, other: "Tally") -> None:
         self.samples += other.samples
@@ -48,17 +58,22 @@ class Tally:
         for output, theirs in zip(self.outputs, other.outputs, strict=True):
             output.merge(theirs)
         for metric, their_metric in zip(self.task.metrics, other.task.metrics, strict=True):
-            metric.merge(their_metric)
+            for change in metric.merge(their_metric) or ():
+                self._note(change, (0, ""), None)
         self._effects += other._effects
         self._list(other._listed)
 
     def scores(self, level: float) -> Scores:
-        task, found = self.task, self._metrics(level)
+        task, every = self.task, self._metrics(level)
+        found = self._named(every)
         outputs = {output.layout.name: output.result(level) for output in self.outputs}
-        if task.output and task.name in ("detection", "embedding", "regression"):
-            outputs[task.output] = _with_task_agreement(outputs[task.output], found)
+        for name in filter(None, (task.output, task.second_output)):
+            if task.name in _OWN_AGREEMENT:
+                outputs[name] = _with_task_agreement(outputs[name], every)
         # The user's level of confidence has no say in a collapse.
-        strict = found if level == DEFAULT_CONFIDENCE else self._metrics(DEFAULT_CONFIDENCE)
+        strict = (
+            found if level == DEFAULT_CONFIDENCE else self._named(self._metrics(DEFAULT_CONFIDENCE))
+        )
         findings = [metric_signs(strict, self.samples)]
         for output in self.outputs:
             name = output.layout.name
@@ -71,7 +86,9 @@ class Tally:
             metrics=found,
             collapse_signs=[sign for signs in findings for sign in islice(signs, 1)],
             outputs=outputs,
+            classes=[result for metric in task.metrics for result in metric.by_class()],
             changes=Changes(
+                answers=next(filter(None, (metric.answers for metric in task.metrics)), None),
                 total=self._effects.total() if self._compares_answers else None,
                 broke=self._effects["broke"],
                 fixed=self._effects["fixed"],
@@ -79,11 +96,29 @@ class Tally:
             ),
         )
 
-    def _metrics(self, level: float) -> dict[str, MetricResult]:
-        found: dict[str, MetricResult] = {}
-        for metric in self.task.metrics:
-            found |= metric.results(level)
+    def _named(self, found: dict[str, MetricResult]) -> dict[str, MetricResult]:
         return {name: found[name] for name in self.task.metric_names if name in found}
+
+    def _metrics(self, level: float) -> dict[str, MetricResult]:
+        """Also those that were not asked for, and that cost nothing more."""
+        return {k: x for metric in self.task.metrics for k, x in metric.results(level).items()}
+
+    def _note(self, change: Change, sample: tuple[int, str], sqnr_db: float | None) -> None:
+        self._effects[change.effect] += 1
+        position, name = change.sample or sample
+        listing = ChangedSample(
+            position=position,
+            name=name,
+            sqnr_db=None if change.sample else sqnr_db,
+            effect=change.effect,
+            label=change.label,
+            float=change.reference,
+            quantized=change.quantized,
+            texts=change.texts,
+            boxes=change.boxes,
+            chosen=change.chosen,
+        )
+        self._list([listing])
 
     @property
     def _compares_answers(self) -> bool:
@@ -112,25 +147,13 @@ class Tallies:
         return {runtime: tally.scores(level) for runtime, tally in self.by_runtime.items()}
 
 
-def _listing(sample: Sample, sqnr_db: float | None, change: Change | None) -> ChangedSample:
-    return ChangedSample(
-        position=sample.position,
-        name=sample.name,
-        sqnr_db=sqnr_db,
-        effect=change.effect if change else None,
-        label=change.label if change else None,
-        float=change.reference if change else None,
-        quantized=change.quantized if change else None,
-    )
-
-
 def _with_task_agreement(output: OutputResult, metrics: dict[str, MetricResult]) -> OutputResult:
     update: dict[str, object] = dict.fromkeys(("agreement", "agreement_interval", "agreement_kind"))
     for name, kind in _AGREEMENTS.items():
         if metric := metrics.get(name):
             drop = metric.drop_interval
             update = {
-                "agreement": metric.quantized,
+                "agreement": max(1 - metric.drop, -1),
                 "agreement_interval": within(drop and (1 - drop[1], 1 - drop[0]), -1, 1),
                 "agreement_kind": kind,
             }

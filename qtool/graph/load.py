@@ -15,6 +15,7 @@ from qtool.errors import QtoolError, brief, raise_if_out_of_memory
 from qtool.files import StrPath, sha256_of
 from qtool.graph.edit import Editor
 from qtool.graph.external import by_value, mapped
+from qtool.graph.folder import model_in
 from qtool.graph.operators import INTEGER_OPS, operator_of
 from qtool.graph.query import input_at, producer
 from qtool.graph.repair import repair_proto
@@ -41,6 +42,8 @@ class ModelFile:
     """The model file, then its external data files."""
     differs_from_file: bool = False
     """The model was edited after loading, so a runtime must be given the model, not the file."""
+    folder: Path | None = None
+    """The folder that was given in place of the file."""
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -80,8 +83,9 @@ class ModelFile:
 
 
 def load_model(path: StrPath) -> ModelFile:
-    """Read a model. External weights stay on disk until they are used."""
-    path = Path(path)
+    """Read a model, or the one in a folder. External weights stay on disk until they are used."""
+    folder = Path(path) if os.path.isdir(path) else None
+    path = model_in(folder) if folder else Path(path)
     proto = _read(path)
     try:
         is_renamed = repair_proto(proto)
@@ -94,7 +98,7 @@ def load_model(path: StrPath) -> ModelFile:
     files = (path, *_attach_external_data(model, path))
     for graph in _bodies(model):
         check_loops(graph)
-    return ModelFile(path, model, files, _avoid_ort_failures(model) or is_renamed)
+    return ModelFile(path, model, files, _avoid_ort_failures(model) or is_renamed, folder)
 
 
 def _read(path: Path) -> onnx.ModelProto:

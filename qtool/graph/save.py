@@ -35,8 +35,8 @@ _NUMPY_KINDS = "fiu"
 _LACKS_TYPE_OR_KERNEL = re.compile("NOT_IMPLEMENTED|Type Error")
 
 
-def save_model(model: ir.Model, path: Path) -> None:
-    """Write into a scratch folder. Large models get a data file named after its content."""
+def save_model(model: ir.Model, path: Path, data_name: str | None = None) -> None:
+    """Write into a scratch folder. A large model's data file is by default named by its content."""
     copy = model.clone()
     may_be_sparse = copy.metadata_props.pop(HAD_SPARSE_TENSORS, None) is not None
     sparse = _take_sparse_constants(copy.graph) if may_be_sparse else []
@@ -49,7 +49,7 @@ def save_model(model: ir.Model, path: Path) -> None:
         if value not in outside and isinstance(tensor, ir.ExternalTensor):
             value.const_value = by_value(tensor)
     if outside:
-        _write_data_file(outside, path)
+        _write_data_file(outside, path, data_name)
     proto = ir.serde.serialize_model(copy)
     for node in reversed(sparse):
         proto.graph.node.insert(0, node)
@@ -89,7 +89,9 @@ def _is_number(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype.numpy().kind in _NUMPY_KINDS or tensor.dtype == ir.DataType.BFLOAT16
 
 
-def _write_data_file(tensors: Mapping[ir.Value, ir.TensorProtocol], model: Path) -> None:
+def _write_data_file(
+    tensors: Mapping[ir.Value, ir.TensorProtocol], model: Path, name: str | None
+) -> None:
     unnamed, digest, offsets = model.with_name(f"{model.name}.data"), hashlib.sha256(), []
     with unnamed.open("wb") as file:
         for tensor in tensors.values():
@@ -99,7 +101,8 @@ def _write_data_file(tensors: Mapping[ir.Value, ir.TensorProtocol], model: Path)
             digest.update(data)
             file.write(data)
             del data
-    name = unnamed.rename(model.with_name(f"{model.name}.{digest.hexdigest()[:16]}.data")).name
+    name = name or f"{model.name}.{digest.hexdigest()[:16]}.data"
+    unnamed.rename(model.with_name(name))
     for (value, tensor), offset in zip(tensors.items(), offsets, strict=True):
         value.const_value = _reference(value, tensor, name, offset)
 

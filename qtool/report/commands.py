@@ -51,7 +51,7 @@ def inspect(report: Report) -> str | None:
 
 
 def as_flags(options: Given) -> str:
-    return _joined([word for item in options.items() for word in _words(*item)])
+    return joined([word for item in options.items() for word in _words(*item)])
 
 
 def _options_of(report: Report, *groups: type[Options]) -> dict[str, JsonValue]:
@@ -62,7 +62,7 @@ def _command(start: list[str], options: Given) -> str | None:
     metrics = list(_words("metric", options.get("metric")))[1::2]
     if not all(":" in name or find(canonical(name)) for name in metrics):
         return None  # a function that was passed in Python has no name on a command line
-    return f"qtool {_joined(start)} {as_flags(options)}".rstrip()
+    return f"qtool {joined(start)} {as_flags(options)}".rstrip()
 
 
 def _words(name: str, value: JsonValue) -> Iterator[str]:
@@ -80,5 +80,5 @@ def _words(name: str, value: JsonValue) -> Iterator[str]:
         yield from (flag, str(value))
 
 
-def _joined(words: list[str]) -> str:
+def joined(words: list[str]) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -1,12 +1,14 @@
 """A report as one page that needs no script and no network."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from qtool.report import charts, tables, wording
+from qtool.report.gallery import Card
 from qtool.report.schema import Report
 
 
-def render(report: Report) -> str:
+def render(report: Report, gallery: Sequence[Card] = ()) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -18,7 +20,8 @@ def render(report: Report) -> str:
         finalize=_shown,
     )
     page = environment.get_template("report.html")
-    return page.render(report=report, charts=charts, tables=tables, wording=wording) + "\n"
+    modules = {"charts": charts, "tables": tables, "wording": wording}
+    return page.render(report=report, gallery=gallery, **modules) + "\n"
 
 
 def _shown(value: Any) -> Any:

@@ -35,6 +35,7 @@ def render(report: Report) -> str:
     if report.next_steps:
         blocks += ["### What to try next", "\n".join(f"- {_step(s)}" for s in report.next_steps)]
     for table in (
+        tables.classes(report).first(20),
         tables.layer_costs(report).first(20),
         tables.left_in_float(report).first(20),
         tables.moved_layers(report).first(20),

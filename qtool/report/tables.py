@@ -11,7 +11,7 @@ from qtool.report import wording
 from qtool.report.schema import PlannedLayer, Report
 from qtool.report.wording import Tone, percent, plural, quantity, span
 
-_EFFECT_TONES: dict[str | None, Tone] = {"broke": "bad", "fixed": "good"}
+EFFECT_TONES: dict[str | None, Tone] = {"broke": "bad", "fixed": "good"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Table:
         kept = [index for index, (name, _) in enumerate(self.headings) if name not in names]
         rows = [[row[index] for index in kept] for row in self.rows]
         return replace(self, columns=[self.columns[index] for index in kept], rows=rows)
+
+    def part(self, start: int, stop: int | None) -> "Table":
+        """For a table without tones. The note stays with the first rows."""
+        return replace(self, rows=self.rows[start:stop], note="" if start else self.note)
 
     def first(self, count: int) -> "Table":
         if len(self.rows) <= count:
@@ -151,6 +155,23 @@ def outputs(report: Report) -> Table:
     return Table("Outputs", columns, rows, note=wording.runtimes_sentence(report))
 
 
+def classes(report: Report) -> Table:
+    ranked = sorted(report.classes, key=lambda each: (each.quantized - each.float, -each.objects))
+    rows = [
+        (
+            each.name,
+            f"{each.objects:,}",
+            percent(each.float),
+            percent(each.quantized),
+            quantity(100 * (each.float - each.quantized), "points"),
+        )
+        for each in ranked
+    ]
+    note = "The largest drop comes first. A class with few objects moves a lot by chance."
+    columns = ("Class", ">Objects", ">Float", ">Int8", ">Drop")
+    return Table("Average precision by class", columns, rows, note=note)
+
+
 def layer_costs(report: Report) -> Table:
     rows = [
         (
@@ -238,18 +259,20 @@ def changed_samples(report: Report) -> Table:
         for sample in changes.listed
     ]
     columns = ("Sample", *(["Effect", "Label"] if labelled else []), "Float", "Int8", ">SQNR")
-    tones = {(row, 1): _EFFECT_TONES.get(s.effect, "plain") for row, s in enumerate(changes.listed)}
+    tones = {(row, 1): EFFECT_TONES.get(s.effect, "plain") for row, s in enumerate(changes.listed)}
     shown = f" The worst {len(answers)} are listed." * (changes.total > len(answers))
-    return Table("Samples that changed", columns, answers, tones, changes_sentence(report) + shown)
+    table = Table("Samples that changed", columns, answers, tones, changes_sentence(report) + shown)
+    return table if any(x.sqnr_db is not None for x in changes.listed) else table.without("SQNR")
 
 
 def changes_sentence(report: Report) -> str:
     changes = report.changes
     if changes.total is None:
         return ""
-    effects = f": {changes.broke} became wrong, {changes.fixed} became right"
+    bad, good = ("worse", "better") if "words_changed" in report.metrics else ("wrong", "right")
+    effects = f": {changes.broke} became {bad}, {changes.fixed} became {good}"
     return (
-        f"{changes.total:,} of {plural(report.data.samples, 'answer')} changed"
+        f"{changes.total:,} of {plural(changes.answers or report.data.samples, 'answer')} changed"
         f"{effects if changes.broke or changes.fixed else ''}."
     )
 

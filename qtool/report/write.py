@@ -8,6 +8,7 @@ from typing import Any
 from qtool.errors import QtoolError
 from qtool.files import check_output, write_atomically
 from qtool.report import html, junit, markdown
+from qtool.report.gallery import Card
 from qtool.report.schema import Report
 
 
@@ -43,8 +44,12 @@ def check_report_paths(paths: Iterable[Path], inputs: Sequence[Path]) -> None:
         check_output(path, inputs)
 
 
-def write_report(report: Report, path: Path) -> None:
-    write_atomically(path, _renderer(path)(report))
+def write_report(report: Report, path: Path, gallery: Sequence[Card] = ()) -> None:
+    """Only an HTML page shows the samples of the `gallery`."""
+    render = _renderer(path)
+    write_atomically(
+        path, html.render(report, gallery) if render is html.render else render(report)
+    )
 
 
 def _renderer(path: Path) -> Callable[[Report], str]:

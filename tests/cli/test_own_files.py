@@ -140,4 +140,4 @@ def test_a_preprocessor_beside_the_model_is_used():
     for options, value in ((DataOptions(), 51), (DataOptions(pixel_range=1), 0.2)):
         data = open_data_for(model, "photos", options, EvalOptions())
         np.testing.assert_allclose(column(data, "image"), value, 1e-6)
-        assert (config in data.files) == (config.name in str(data.inferred)) == (value == 51)
+        assert (config.name in str(data.inferred)) == (value == 51)

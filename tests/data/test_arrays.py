@@ -85,7 +85,7 @@ def test_image_options_do_not_go_unused_in_silence(tmp_path, caplog):
     np.save(tmp_path / "d.npy", X)
     opened(tmp_path / "d.npy", INPUTS, preset="imagenet")
     assert "no preprocessing is applied" in caplog.text
-    with pytest.raises(QtoolError, match="--labels is for image folders"):
+    with pytest.raises(QtoolError, match="--labels is for folders"):
         opened(tmp_path / "d.npy", INPUTS, labels="labels.csv")
 
 

@@ -165,8 +165,8 @@ def test_label_tables(photos, name, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file,label\ngone.png,1\na.png,2\n", "line 2.*'gone.png' matches 0 images"),
-        ("id,label\ngone,1\na,2\n", "line 2.*'gone' matches 0 images"),
+        ("file,label\ngone.png,1\na.png,2\n", "line 2.*'gone.png' matches 0 files"),
+        ("id,label\ngone,1\na,2\n", "line 2.*'gone' matches 0 files"),
         ("file,label\na.png,1\na.png,2\n", "line 3.*listed twice"),
         ("file\na.png\n", "one of labels"),
     ],

@@ -39,7 +39,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
         ('a,b\n"1,234",2\n', "line 2, column 'a': '1,234' may be 1234 or 1.234.*--decimal"),
         ("a;b\n1.234;2\n", "--decimal"),
         ("a;b\n1,5;2.5\n", "'2.5'.*decimal comma"),
-        ("a,b\n1,n/a\n", "line 2, column 'b': 'n/a'"),
+        ("a,b\n1,n/a\n", "line 2, column 'b'.*'n/a'"),
         ("a,b\n1,2\nn/a,n/a\n", "line 3, column 'a'"),
         ("a,b\nn/a,n/a\n1,2\n", "line 2, column 'a'"),
         ("a,b\n1,\n", "column 'b': the value is missing"),

@@ -169,4 +169,5 @@ def test_files_lists_the_tokenizer_and_its_settings(read, tmp_path):
         written(tmp_path / "model" / n, "{}") for n in ("tokenizer_config.json", "config.json")
     ]
     data = read("d.txt", "good")
-    assert set(data.files) == {tmp_path / "d.txt", tmp_path / "model" / "tokenizer.json", *beside}
+    own = (tmp_path / "model" / name for name in ("tokenizer.json", "vocab.txt"))
+    assert set(data.files) == {tmp_path / "d.txt", *own, *beside}

@@ -7,9 +7,9 @@ from onnx import helper
 
 from qtool.data.options import DataOptions
 from qtool.data.sources import open_dataset
+from qtool.data.subsets import spread
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.options import EvalOptions
-from qtool.evaluation.samples import spread
 from qtool.graph.load import load_model
 from tests.evaluation import kit
 from tests.evaluation.kit import Echo, noisy, score

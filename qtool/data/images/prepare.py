@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from qtool.data import limits
 from qtool.data.images.decode import decode
-from qtool.data.images.recipe import Recipe, recipe_for
-from qtool.data.options import DataOptions, Size
+from qtool.data.images.steps import Recipe
+from qtool.data.media.items import Item
+from qtool.data.options import Size
 from qtool.errors import QtoolError
 from qtool.signature import Array, TensorSpec
 
@@ -21,6 +21,7 @@ LETTERBOX_GREY = 114
 class ImagePosition:
     """Where the resized image lies on the model's input. Sizes are (height, width)."""
 
+    original: tuple[int, int]
     resized: tuple[int, int]
     canvas: tuple[int, int]
     top: int
@@ -28,11 +29,11 @@ class ImagePosition:
 
 
 class Preparer:
-    def __init__(self, spec: TensorSpec, options: DataOptions) -> None:
+    def __init__(self, spec: TensorSpec, recipe: Recipe) -> None:
         self._spec = spec
         self._channel_axis, self._channels, self._fixed = _layout(spec)
         self._takes_bytes = spec.dtype is not None and spec.dtype.kind in "iu"
-        self.recipe: Recipe = recipe_for(options, takes_bytes=self._takes_bytes)
+        self.recipe = recipe
         for name, values in (("mean", self.recipe.mean), ("std", self.recipe.std)):
             if len(values) not in (1, self._channels):
                 raise QtoolError(
@@ -40,11 +41,8 @@ class Preparer:
                     f"Give --{name} one value, or one for each channel."
                 )
 
-    def __call__(self, path: Path, bit_depth: int | None) -> tuple[Array, ImagePosition]:
-        images = decode(path, self._channels, bit_depth)
-        at = self._place((images[0].height, images[0].width), path)
-        bands = [band for image in images for band in self._placed(image, at).split()]
-        planes = np.stack([np.asarray(band) for band in bands])
+    def __call__(self, item: Item, bit_depth: int | None) -> tuple[Array, ImagePosition]:
+        planes, at = self._planes(item, bit_depth)
         if planes.dtype.kind == "f":
             planes = planes.clip(0, 255)  # some filters overshoot
             if self._takes_bytes:
@@ -60,6 +58,17 @@ class Preparer:
             return planes[0], at
         return np.moveaxis(planes, 0, self._channel_axis), at
 
+    def visible(self, item: Item, bit_depth: int | None) -> Array:
+        """What the model is shown, as [height, width, 3] bytes."""
+        planes = self._planes(item, bit_depth)[0].clip(0, 255).astype(np.uint8)
+        return np.moveaxis(planes.repeat(3 // len(planes), 0), 0, -1)
+
+    def _planes(self, item: Item, bit_depth: int | None) -> tuple[Array, ImagePosition]:
+        images = decode(item, self._channels, bit_depth)
+        at = self._place((images[0].height, images[0].width), item.where)
+        bands = [band for image in images for band in self._placed(image, at).split()]
+        return np.stack([np.asarray(band) for band in bands]), at
+
     def _placed(self, image: Image.Image, at: ImagePosition) -> Image.Image:
         image = image.resize(at.resized[::-1], Image.Resampling[self.recipe.interpolation.upper()])
         grey = (LETTERBOX_GREY,) * 3 if image.mode == "RGB" else LETTERBOX_GREY
@@ -67,7 +76,7 @@ class Preparer:
         canvas.paste(image, (at.left, at.top))
         return canvas
 
-    def _place(self, size: tuple[int, int], path: Path) -> ImagePosition:
+    def _place(self, size: tuple[int, int], where: str) -> ImagePosition:
         recipe = self.recipe
         target = self._fixed or _pair(recipe.usual_size)
         if recipe.letterbox:
@@ -93,16 +102,16 @@ class Preparer:
                 f"The preprocessing gives {_words(canvas)} images, but the model takes "
                 f"{self._spec}. Change --resize or --crop."
             )
-        limits.check_pixels(path, max(resized, canvas, key=math.prod))
+        limits.check_pixels(where, max(resized, canvas, key=math.prod))
         top, left = (abs(a - b) // 2 for a, b in zip(canvas, resized, strict=True))
         if recipe.letterbox:
-            return ImagePosition(resized, canvas, top, left)
+            return ImagePosition(size, resized, canvas, top, left)
         if resized[0] < canvas[0] or resized[1] < canvas[1]:
             raise QtoolError(
-                f"{path} is {_words(resized)} where it is cropped to {_words(canvas)}. "
+                f"{where} is {_words(resized)} where it is cropped to {_words(canvas)}. "
                 f"Add a --resize of at least {max(canvas)}."
             )
-        return ImagePosition(resized, canvas, -top, -left)
+        return ImagePosition(size, resized, canvas, -top, -left)
 
 
 def _layout(spec: TensorSpec) -> tuple[int | None, int, tuple[int, int] | None]:

@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from qtool import progress
 from qtool.data.dataset import Dataset
+from qtool.data.subsets import draw
 from qtool.errors import QtoolError, some_of
 from qtool.evaluation.layers.matching import recover_plan
 from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.results import LayerCost, Ranking
 from qtool.evaluation.runners import Runner, with_float_interface
-from qtool.evaluation.samples import draw
 from qtool.graph.load import ModelFile
 from qtool.graph.query import constant
 from qtool.graph.randomness import repeatable_file, seeded

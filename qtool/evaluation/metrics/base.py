@@ -12,22 +12,34 @@ import numpy as np
 from qtool.errors import QtoolError
 from qtool.evaluation.intervals import GroupedSums, interval, within
 from qtool.evaluation.metrics.reading import Reading
-from qtool.evaluation.results import Interval, MetricResult
+from qtool.evaluation.results import Box, ClassResult, Interval, MetricResult, Texts
 from qtool.evaluation.samples import Sample
 from qtool.signature import Array
 
 # JSON has no infinity, and a model that gives NaN must still fail its gate.
 _WORST = math.sqrt(sys.float_info.max)
 
+Effect = Literal["broke", "fixed", "changed"]
+
 
 @dataclass(frozen=True)
 class Change:
     """A sample's answer before and after."""
 
-    effect: Literal["broke", "fixed", "changed"]
+    effect: Effect
     reference: str
     quantized: str
     label: str | None = None
+    sample: tuple[int, str] | None = None
+    """The position and the name to list it under, for the answer of a group of samples."""
+    texts: Texts | None = None
+    boxes: tuple[tuple[Box, ...], tuple[Box, ...]] | None = None
+    chosen: tuple[int, int] | None = None
+    """These three are as in `ChangedSample`."""
+
+
+def effect(was_right: bool, is_right: bool) -> Effect:
+    return "changed" if was_right == is_right else "broke" if was_right else "fixed"
 
 
 class Traits(TypedDict, total=False):
@@ -59,11 +71,20 @@ class Metric(ABC):
     def add(self, sample: Sample) -> Change | None: ...
 
     @abstractmethod
-    def merge(self, other: Self) -> None: ...
+    def merge(self, other: Self) -> Sequence[Change] | None:
+        """Returns the changes that show only now, in groups that the shards had parted."""
 
     @abstractmethod
     def results(self, level: float) -> dict[str, MetricResult]:
         """A metric that the data left undefined is missing."""
+
+    @property
+    def answers(self) -> int | None:
+        """How many it compares, if that is not one for each sample."""
+        return None
+
+    def by_class(self) -> list[ClassResult]:
+        return []
 
     def warnings(self) -> list[str]:
         return []
@@ -79,14 +100,15 @@ class SummedMetric(Metric):
         super().__init__(reading, names)
         self.sums = GroupedSums(2, self.sums_per_model)
 
-    def merge(self, other: Self) -> None:
+    def merge(self, other: Self) -> Sequence[Change] | None:
         self.sums.merge(other.sums)
+        return None
 
     def paired(
         self, name: str, value: Callable[[Array], float], level: float, **traits: Unpack[Traits]
     ) -> dict[str, MetricResult]:
         with np.errstate(all="ignore"):
-            reference, quantized = map(value, self.sums.total)
+            reference, quantized = map(value, self.sums.total[:2])
         differences = self.sums.replicates(lambda total: value(total[0]) - value(total[1]))
         return paired(name, reference, quantized, differences, level, **traits)
 
@@ -142,6 +164,12 @@ def both(sample: Sample, output: str) -> tuple[Array, Array]:
             "Check that the files belong together, or choose another with --metric-output."
         )
     return reference, quantized
+
+
+def scores_of(sample: Sample, output: str) -> Array:
+    """One from each model. Of two classes, it is the lead of the second. NaN ranks last."""
+    scores = [x.item() if x.size == 1 else np.diff(x.ravel()).item() for x in both(sample, output)]
+    return np.nan_to_num(np.array(scores, np.float64), nan=-np.inf)
 
 
 def label_of(sample: Sample) -> Array:

@@ -8,7 +8,15 @@ import numpy as np
 from qtool.errors import QtoolError
 from qtool.evaluation.intervals import GroupedSums
 from qtool.evaluation.layout import Layout
-from qtool.evaluation.metrics.base import Change, SummedMetric, both, class_name, label_of, ratio
+from qtool.evaluation.metrics.base import (
+    Change,
+    SummedMetric,
+    both,
+    class_name,
+    effect,
+    label_of,
+    ratio,
+)
 from qtool.evaluation.metrics.reading import VECTORS, Reading
 from qtool.evaluation.metrics.registry import register
 from qtool.evaluation.results import MetricResult
@@ -22,7 +30,7 @@ INTEGER_OUTPUT_CLASSES = 1024
 
 def labelled_rows(sample: Sample, layout: Layout) -> tuple[Array, Array, Array]:
     """Both models' rows and their labels, without padding and ignored (negative) labels."""
-    reference, quantized = both(sample, layout.name)
+    reference, quantized = map(layout.as_classes, both(sample, layout.name))
     labels, rows = label_of(sample), layout.all_rows(reference)
     if layout.channels > 1 and labels.squeeze().shape == reference.squeeze().shape:
         labels = layout.all_rows(labels.reshape(reference.shape)).argmax(1)
@@ -127,7 +135,7 @@ class Accuracy(SummedMetric):
             return None
         label = None if labels is None else labels[0]
         return Change(
-            "broke" if before[0] == label else "fixed" if after[0] == label else "changed",
+            effect(before[0] == label, after[0] == label),
             class_name(before[0], self._classes),
             class_name(after[0], self._classes),
             None if label is None else class_name(label, self._classes),
@@ -188,6 +196,10 @@ def _places(rows: Array, labels: Array) -> Array:
 @register("miou", "segmentation")
 class Overlap(SummedMetric):
     """`f1` and `miou`: means over the classes that occur in the labels or in the answers."""
+
+    @classmethod
+    def is_wanted(cls, reading: Reading, names: tuple[str, ...]) -> bool:
+        return bool(names) and not reading.span_end
 
     def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
         super().__init__(reading, names)

@@ -1,13 +1,23 @@
 """Metrics of embedding models: cosine to float, Spearman on pairs, and neighbour recall."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from qtool.evaluation.layout import Layout
-from qtool.evaluation.metrics.base import Metric, SummedMetric, both, label_of, paired, ratio
+from qtool.evaluation.metrics.base import (
+    Metric,
+    SummedMetric,
+    both,
+    label_of,
+    paired,
+    ratio,
+    scores_of,
+)
+from qtool.evaluation.metrics.correlation import paired_correlations
 from qtool.evaluation.metrics.reading import VECTORS, Reading
 from qtool.evaluation.metrics.registry import Need, register
 from qtool.evaluation.results import MetricResult
@@ -17,16 +27,29 @@ from qtool.signature import Array
 NEIGHBOURS = 10
 MAX_NEIGHBOUR_SAMPLES = 1024
 _MAX_NEIGHBOUR_VALUES = 1 << 21
-_SPEARMAN_GROUPS = 64
 _PAIRS = Need(
-    "pairs: samples 2i and 2i + 1, both labelled with the pair's score", Reading.has_paired_scores
+    "pairs: one score for each, or the embeddings of samples 2i and 2i + 1, both labelled with "
+    "the pair's score",
+    lambda r: r.gives_score or (r.layout.channels > 1 and r.has_paired_scores()),
 )
+_POOLINGS: dict[str, Callable[[Array], Array]] = {
+    "cls": lambda rows: rows[0],
+    "last": lambda rows: rows[-1],
+    "max": lambda rows: rows.max(0),
+    "mean": lambda rows: rows.mean(0),
+    "mean_sqrt_len_tokens": lambda rows: rows.sum(0) / np.sqrt(len(rows)),
+    "weightedmean": lambda rows: np.average(rows, 0, np.arange(1, len(rows) + 1)),
+}
 
 
 @dataclass(frozen=True)
 class Pooler:
     layout: Layout
-    pooling: str
+    modes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, reading: Reading) -> "Pooler":
+        return cls(reading.layout, reading.pooling)
 
     def __call__(self, sample: Sample) -> Array:
         """[2, width]: the unit vectors of both models, or zeros for one that has no direction."""
@@ -37,11 +60,8 @@ class Pooler:
 
     def _pooled(self, output: Array, sample: Sample) -> Array:
         rows = self.layout.rows(output, sample).astype(np.float64)
-        if not len(rows):
-            return np.zeros(rows.shape[1])
-        if self.pooling in ("cls", "last"):
-            return np.asarray(rows[0 if self.pooling == "cls" else -1])
-        return np.asarray(rows.max(0) if self.pooling == "max" else rows.mean(0))
+        rows = rows if len(rows) else np.zeros((1, rows.shape[1]))
+        return np.concatenate([_POOLINGS[mode](rows) for mode in self.modes])
 
 
 @register(
@@ -50,7 +70,7 @@ class Pooler:
 class Cosine(SummedMetric):
     def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
         super().__init__(reading, names)
-        self._pooler = Pooler(reading.layout, reading.options.pooling)
+        self._pooler = Pooler.of(reading)
 
     def add(self, sample: Sample) -> None:
         reference, quantized = self._pooler(sample)
@@ -64,21 +84,28 @@ class Cosine(SummedMetric):
 @register(
     "spearman",
     "embedding",
-    needs=(VECTORS, _PAIRS),
-    undefined_since="it needs pairs with different scores, as samples 2i and 2i + 1",
+    needs=(_PAIRS,),
+    undefined_since="it needs pairs with different scores",
 )
 class Spearman(Metric):
-    """Samples 2i and 2i + 1 are a pair, and both carry its score. Keeps 32 bytes a pair."""
+    """Of a pair's label with the model's score, or with the cosine of samples 2i and 2i + 1.
+
+    It keeps 32 bytes a pair.
+    """
 
     def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
         super().__init__(reading, names)
-        self._pooler = Pooler(reading.layout, reading.options.pooling)
+        self._pooler = None if reading.gives_score else Pooler.of(reading)
         self._waiting: dict[int, tuple[float, Array]] = {}
         self._pairs = array("d")
         self._unpaired = False
 
     def add(self, sample: Sample) -> None:
-        self._meet(sample.position // 2, float(label_of(sample).ravel()[0]), self._pooler(sample))
+        truth = float(label_of(sample).ravel()[0])
+        if self._pooler:
+            self._meet(sample.position // 2, truth, self._pooler(sample))
+        else:
+            self._pairs.extend((sample.position, truth, *scores_of(sample, self._layout.name)))
 
     def merge(self, other: Self) -> None:
         self._pairs.extend(other._pairs)
@@ -87,14 +114,8 @@ class Spearman(Metric):
             self._meet(pair, score, vectors)
 
     def results(self, level: float) -> dict[str, MetricResult]:
-        pairs = np.array(self._pairs).reshape(-1, 4)
-        if self._unpaired or len(pairs) < 2:
-            return {}
-        groups = pairs[:, 0] % _SPEARMAN_GROUPS
-        left_out = (_correlations(pairs[groups != group, 1:]) for group in np.unique(groups))
-        differences = [reference - quantized for reference, quantized in left_out]
-        return paired(
-            "spearman", *_correlations(pairs[:, 1:]), differences, level, chance=0, possible=(-1, 1)
+        return (
+            {} if self._unpaired else paired_correlations("spearman", self._pairs, level, chance=0)
         )
 
     def _meet(self, pair: int, score: float, vectors: Array) -> None:
@@ -104,23 +125,6 @@ class Spearman(Metric):
         first_score, first = self._waiting.pop(pair)
         self._unpaired |= first_score != score
         self._pairs.extend((pair, score, *(first * vectors).sum(1)))
-
-
-def _correlations(columns: Array) -> tuple[float, float]:
-    """Of the second and the third column with the first."""
-    gold, *models = (_centred_ranks(column) for column in columns.T)
-    with np.errstate(all="ignore"):
-        reference, quantized = (
-            (gold * m).sum() / np.sqrt((gold**2).sum() * (m**2).sum()) for m in models
-        )
-    return float(reference), float(quantized)
-
-
-def _centred_ranks(values: Array) -> Array:
-    """Equal values share the mean of their ranks."""
-    ordered = np.sort(values)
-    below, through = ordered.searchsorted(values, "left"), ordered.searchsorted(values, "right")
-    return np.asarray((below + through - len(values)) / 2)
 
 
 @register(
@@ -139,7 +143,7 @@ class NeighbourRecall(Metric):
 
     def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
         super().__init__(reading, names)
-        self._pooler = Pooler(reading.layout, reading.options.pooling)
+        self._pooler = Pooler.of(reading)
         width = max(self._layout.channels, 1)  # the first sample's output may be empty
         room = min(MAX_NEIGHBOUR_SAMPLES, max(_MAX_NEIGHBOUR_VALUES // width, 64))
         self._stride = -(-len(reading.evidence.dataset) // room)

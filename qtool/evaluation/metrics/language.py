@@ -20,9 +20,15 @@ _LOGITS = Need(
 _TOKEN_IDS = Need(
     "a model whose input is token ids", lambda r: r.evidence.sample.token_ids is not None
 )
+_CAUSAL = Need(
+    "a model that predicts the next token, and this one sees the tokens that follow",
+    lambda r: not r.sees_later_tokens,
+)
 
 
-@register("perplexity", "language modelling", needs_labels=False, needs=(_LOGITS, _TOKEN_IDS))
+@register(
+    "perplexity", "language modelling", needs_labels=False, needs=(_LOGITS, _TOKEN_IDS, _CAUSAL)
+)
 class NextToken(SummedMetric):
     """Each position predicts the input's next token, unless the labels name other targets."""
 

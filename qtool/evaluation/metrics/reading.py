@@ -2,22 +2,23 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from qtool.data.dataset import Dataset
+from qtool.data.masks import sees_later_tokens
+from qtool.data.stated import Ultralytics
+from qtool.data.texts.outputs import SENTENCE_EMBEDDING
 from qtool.errors import QtoolError
 from qtool.evaluation.layout import Layout, made_by
+from qtool.evaluation.metrics.evidence import Evidence
 from qtool.evaluation.metrics.registry import Definition, Need, find, task_of
-from qtool.evaluation.metrics.yolo import Head, head_of
+from qtool.evaluation.metrics.yolo import Head, head_of, may_be_head
 from qtool.evaluation.options import EvalOptions
-from qtool.evaluation.samples import Sample
-from qtool.graph.load import ModelFile
+from qtool.graph.class_labels import class_labels
 from qtool.graph.query import is_op
-from qtool.signature import Array
 
-_SCAN_BATCH = 16
 _MOST_CENTRED_CLASSES = 5  # ratings such as -1, 0 and 1
 
 VECTORS = Need("a vector of floats for each sample", lambda reading: reading.layout.channels > 1)
@@ -25,25 +26,6 @@ _NUMERIC_LABELS = Need(
     "labels that are numbers",
     lambda reading: all(label.dtype.kind in "biuf" for label in reading.evidence.labels),
 )
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What is known before the data is run through."""
-
-    model: ModelFile
-    sample: Sample
-    """The first sample, with the float model's outputs."""
-    labels: list[Array]
-    """Of a few samples from all over the data, in twos; empty if it has none."""
-    dataset: Dataset
-
-    def has_label(self, value: int) -> bool:
-        """Reads on through the data only while it has not found one."""
-        if any((label == value).any() for label in self.labels):
-            return True
-        batches = (batch.labels for batch in self.dataset.batches(_SCAN_BATCH))
-        return any(np.any(np.asarray(labels) == value) for labels in batches)
 
 
 class Reading:
@@ -64,32 +46,82 @@ class Reading:
         self._rows = layout.all_rows(self.output)
         self._labels = evidence.labels
         self._boxes = any(label.ndim == 2 and label.shape[1] == 5 for label in self._labels)
-        asked = options.yolo_head or any(task_of(name) == "detection" for name in named)
-        self.head: Head | None = head_of(
-            layout.name, evidence.sample, options.yolo_head, bool(asked or self._boxes)
-        )
+        self.hints = evidence.dataset.hints
+        self.head = self._find_head(named)
+        own_labels = () if self.is_float else class_labels(evidence.model.model)
+        if own_labels and own_labels == evidence.dataset.class_names:
+            self.layout = replace(layout, class_labels=own_labels)
         if self._has_signed_labels():
-            self.layout = replace(layout, signed_labels=True)
+            self.layout = replace(self.layout, signed_labels=True)
 
     def fit(self, named: Sequence[str]) -> tuple[bool, ...]:
         """Greater for an output more likely to be the one that the user means."""
         task, implied = self.inferred()
         asked = any(name in implied or task == task_of(name) for name in named)
         uses_labels = any(metric and metric.needs_labels for metric in map(find, implied))
-        return asked, uses_labels, task is not None
+        is_preferred = (self.layout.name == SENTENCE_EMBEDDING) != bool(self.options.pooling)
+        return asked, uses_labels, task is not None, bool(self.head), is_preferred
 
     def inferred(self) -> tuple[str | None, list[str]]:
         if self.head:
             return "detection", [*(("map", "map50") if self._boxes else ()), "detection_agreement"]
+        if self.span_end:
+            return "question answering", [*self._text_metrics, "span_agreement"]
+        if self.writes_text:
+            return "speech recognition", [*self._text_metrics, "words_changed"]
+        if found := self._as_ranking():
+            return found
         if self._predicts_next_token():
             return "language modelling", ["perplexity", "token_accuracy"]
+        if self._labels and self._fills_in_words():
+            return "masked language modelling", ["token_accuracy"]
         if self._labels and (found := self._from_labels()):
             return found
         if self._is_embedding():
             return "embedding", ["embedding_cosine", "neighbour_recall"]
         if self.is_float and self.output.ndim == 2 and self.layout.channels > 1:
             return "classification", []
-        return None, []
+        return ("segmentation", ["mask_overlap"]) if self.layout.is_map else (None, [])
+
+    @cached_property
+    def span_end(self) -> str | None:
+        """If this output scores the start of an answer, the name of the one that scores its end."""
+        sample, name = self.evidence.sample, self.layout.name
+        fits = sample.token_mask is not None and sample.token_mask.shape == self.output.shape
+        ends = [
+            n
+            for n, x in sample.reference.items()
+            if "end" in n.lower() and x.shape == self.output.shape
+        ]
+        return ends[0] if fits and ends and self.is_float and "start" in name.lower() else None
+
+    @property
+    def writes_text(self) -> bool:
+        """Whether it scores the alphabet at each step of a clip."""
+        alphabet = self.hints.alphabet
+        return bool(alphabet and self.output.shape[2:] == (len(alphabet.pieces),))
+
+    @property
+    def gives_score(self) -> bool:
+        """One number a sample, or two classes whose second means "relevant"."""
+        most = 2 if self.hints.holds == "rankings" else 1
+        return self.is_float and 0 < self.output.size <= most
+
+    @property
+    def ranks(self) -> bool:
+        return self.hints.holds == "rankings" and (self.gives_score or self._is_embedding())
+
+    @property
+    def pooling(self) -> tuple[str, ...]:
+        given = self.options.pooling
+        return (given,) if given else self.hints.pooling or ("mean",)
+
+    @cached_property
+    def sees_later_tokens(self) -> bool:
+        sample = self.evidence.sample
+        ids = next(name for name, feed in sample.feeds.items() if feed is sample.token_ids)
+        feeds = next(self.evidence.dataset.subset([0]).batches(1)).feeds
+        return sees_later_tokens(self.evidence.run, feeds, ids, self.layout.name)
 
     @property
     def scores_next_token(self) -> bool:
@@ -98,21 +130,69 @@ class Reading:
     @property
     def class_names(self) -> Sequence[str] | None:
         signs = ("-1", "1") if self.layout.signed_labels else None
-        return self.evidence.dataset.class_names or signs
+        own = self.hints.model_classes or ()
+        count = self.head.classes or len(own) if self.head else max(self.layout.channels, 2)
+        fitting = own if self.is_float and len(own) == count else None
+        return self.evidence.dataset.class_names or signs or fitting
 
     def inferences(self) -> list[str]:
         """What was worked out about this output for its metrics, as sentences."""
         layout, tasks, found = self.layout, set(map(task_of, self.names)), []
         if self.head and "detection" in tasks and not self.options.yolo_head:
-            found.append(f"Its head is read as YOLO {self.head.kind} (--yolo-head).")
+            kind = "DETR" if self.head.kind == "detr" else f"YOLO {self.head.kind}"
+            turned = ", with turned boxes" * self.head.oriented
+            found.append(f"Its head is read as {kind}{turned} (--yolo-head).")
         if "embedding" in tasks and len(self._rows) > 1:
-            found.append(f"Its tokens are pooled by {self.options.pooling} (--pooling).")
-        if tasks & {"classification", "token classification", "segmentation"}:
+            stated = ", as its folder says" * bool(self.hints.pooling and not self.options.pooling)
+            found.append(
+                f"Its tokens are pooled by {' and '.join(self.pooling)}{stated} (--pooling)."
+            )
+        if tasks & {"classification", "token classification", "segmentation"} and not self.span_end:
             if layout.signed_labels:
                 found.append("The label -1 is the first class, and 1 the second.")
             if layout.channels == 1 and self.is_float:
                 found.append(f"A value above {layout.threshold:g} chooses the second class.")
         return found
+
+    def _find_head(self, named: Sequence[str]) -> Head | None:
+        evidence, name, kind = self.evidence, self.layout.name, self.options.yolo_head
+        if not may_be_head(name, evidence.sample):
+            return None
+        asked = kind or any(task_of(metric) == "detection" for metric in named)
+        stated = Ultralytics.of(evidence.model.model.metadata_props)
+        return head_of(
+            name, evidence.telling_sample(name), kind, stated, bool(asked or self._boxes)
+        )
+
+    @property
+    def _text_metrics(self) -> tuple[str, ...]:
+        """Those that compare this output with labels that are sentences."""
+        if not (self._labels and self._labels[0].dtype.kind == "U"):
+            return ()
+        if self.span_end:
+            return "f1", "exact_match"
+        return ("wer", "cer") if self.writes_text else ()
+
+    def _as_ranking(self) -> tuple[str, list[str]] | None:
+        if self.ranks:
+            closeness = "rank_correlation" if self.gives_score else "embedding_cosine"
+            return "ranking", [*(("ndcg", "mrr") if self._labels else ()), closeness]
+        feeds = self.evidence.sample.feeds
+        has_second_text = any("token_type" in name and feed.any() for name, feed in feeds.items())
+        if not (self.gives_score and (self.hints.holds == "pairs" or has_second_text)):
+            return None
+        task, names = (self._labels and self._from_labels()) or ("ranking", [])
+        if task == "regression":
+            task, names = "ranking", ["spearman"]
+        return task, [*names, "rank_correlation"]
+
+    def _fills_in_words(self) -> bool:
+        return self._has_word_logits and self._over_vocabulary() and self.sees_later_tokens
+
+    @property
+    def _has_word_logits(self) -> bool:
+        ids = self.evidence.sample.token_ids
+        return ids is not None and self.layout.tokens and self.output.ndim == 3
 
     def _has_signed_labels(self) -> bool:
         """Beside a 0, the label -1 marks what is unlabelled. With no 0 it names a class."""
@@ -140,7 +220,7 @@ class Reading:
                     f"The metric {name} needs labels, and the data has none. Give labelled data, "
                     "or gate on --min-agreement or --min-sqnr, which need none."
                 )
-            if self.is_float or not metric.takes_text_labels:
+            if name not in self._text_metrics and (self.is_float or not metric.takes_text_labels):
                 needs.append(_NUMERIC_LABELS)
         if unmet := next((need for need in needs if not need.is_met(self)), None):
             raise QtoolError(
@@ -151,6 +231,8 @@ class Reading:
 
     def _from_labels(self) -> tuple[str, list[str]] | None:
         label, (positions, channels) = self._labels[0], self._rows.shape
+        if self.layout.class_labels:
+            return "classification", ["top1"]
         if label.dtype.kind not in "biuf":
             return ("classification", ["top1"]) if self.output.dtype.kind in "OUS" else None
         values = np.concatenate([label.ravel() for label in self._labels]).astype(np.float64)
@@ -176,7 +258,7 @@ class Reading:
             if positions == 1 or self.output.ndim <= 2 - self.layout.tokens:
                 return "classification", ranked if self.is_float else ["top1"]
             if image:
-                return "segmentation", ["miou"]
+                return "segmentation", ["miou", *(["mask_overlap"] if self.is_float else [])]
             return "token classification", ["token_accuracy", *(["f1"] if channels <= 1024 else [])]
         if self.is_float and label.size == self.output.size:
             return "regression", ["mae", "rmse"]
@@ -221,14 +303,14 @@ class Reading:
     def _predicts_next_token(self) -> bool:
         sample = self.evidence.sample
         ids, mask, label = sample.token_ids, sample.token_mask, sample.label
-        if ids is None or mask is None or not self.layout.tokens or self.output.ndim != 3:
+        if ids is None or mask is None or not self._has_word_logits:
             return False
         if label is not None and label.size == ids.size and label.dtype.kind in "iu":
             label = label.reshape(ids.shape)
             repeats_inputs = ((label == ids) | (label < 0))[mask].all()
             if repeats_inputs and ids.max(initial=0) < self.layout.channels:
-                return True
+                return not self.sees_later_tokens
             if not (label[:, :-1] == ids[:, 1:])[mask[:, 1:]].all():
                 return False
-        # A masked language model repeats its input, and has no perplexity of this kind.
-        return self._over_vocabulary() and (self.output.argmax(2) == ids)[mask].mean() < 0.5
+        echoes = (self.output.argmax(2) == ids)[mask].mean() >= 0.5
+        return self._over_vocabulary() and not (echoes or self.sees_later_tokens)

@@ -1,14 +1,15 @@
 """Which task a model does, and so which metrics to compute."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qtool import hooks
 from qtool.errors import QtoolError, suggestion
 from qtool.evaluation.layout import Layout
 from qtool.evaluation.metrics.base import Metric
 from qtool.evaluation.metrics.custom import Custom
-from qtool.evaluation.metrics.reading import Evidence, Reading
+from qtool.evaluation.metrics.evidence import Evidence
+from qtool.evaluation.metrics.reading import Reading
 from qtool.evaluation.metrics.registry import canonical, definitions, find, task_of
 from qtool.evaluation.options import EvalOptions
 
@@ -17,6 +18,8 @@ from qtool.evaluation.options import EvalOptions
 class Task:
     name: str | None = None
     output: str | None = None
+    second_output: str | None = None
+    """The scores of an answer's end, where `output` has those of its start."""
     metric_names: list[str] = field(default_factory=list)
     """Those to report; the first is the primary one."""
     metrics: list[Metric] = field(default_factory=list)
@@ -28,7 +31,7 @@ def choose_task(
 ) -> Task:
     """`gated` metrics are added to those that the user names or, failing that, the task implies.
 
-    A detector's entry in `layouts` is corrected to its head's channel axis.
+    The entry in `layouts` of the task's output is corrected by what the task shows.
     """
     chosen = [
         Custom(hooks.resolve(choice, "--metric") if isinstance(choice, str) else choice)
@@ -57,6 +60,8 @@ def choose_task(
         layouts[reading.layout.name] = reading.layout.with_channels_at(
             reading.head.feature_axis, output
         )
+    elif "mask_overlap" in names:
+        layouts[reading.layout.name] = replace(layouts[reading.layout.name], is_map=True)
     reading.task, reading.names = task, names
     inferred = reading.inferences()
     if names and (inferred or not chosen or len(readings) > 1):
@@ -64,6 +69,7 @@ def choose_task(
     return Task(
         name=task,
         output=reading.layout.name if task else None,
+        second_output=reading.span_end,
         metric_names=list(dict.fromkeys([*order, *names])),
         metrics=[*_built_in(reading), *customs],
         inferred=inferred,

@@ -59,7 +59,7 @@ def test_a_metric_is_one_new_file(tmp_path):
 
     tens, report = np.full(8, 10.0), tmp_path / "report.json"
     commands = [
-        ["eval", "--help"],
+        ["eval", "--help-all"],
         command("good", 1, tens, "--report", str(report)),
         command("unlabelled", 1, None),
         command("wide", 3, tens),

@@ -1,11 +1,13 @@
 """Numbers in a table's cells, with a decimal point or a decimal comma."""
 
+import decimal
 import math
 import re
 import unicodedata
 from collections.abc import Iterable
 
 from qtool.data.options import Decimal
+from qtool.data.tables.cells import Cell, as_text
 from qtool.errors import QtoolError
 
 _MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ", '"), "comma": (",", ". '")}
@@ -20,7 +22,14 @@ _TO_PYTHON = {style: str.maketrans(mark, ".", groups) for style, (mark, groups) 
 TRUTH_VALUES = {"false": 0, "true": 1}
 
 
-def parse_number(cell: str, style: Decimal) -> float | None:
+def parse_number(cell: Cell, style: Decimal) -> float | None:
+    """None for what is no finite number. An integer that the file stores as one stays exact."""
+    if isinstance(cell, int):
+        return int(cell) if abs(cell) < 1e308 else None
+    if isinstance(cell, float | decimal.Decimal):
+        return float(cell) if math.isfinite(cell) else None
+    if not isinstance(cell, str):
+        return None
     if cell.isalpha():
         truth = TRUTH_VALUES.get(cell.lower())
         return None if truth is None else float(truth)
@@ -32,20 +41,21 @@ def parse_number(cell: str, style: Decimal) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def any_number(cell: str) -> float | None:
+def any_number(cell: Cell) -> float | None:
     """In whichever style can read it."""
     value = parse_number(cell, "point")
     return parse_number(cell, "comma") if value is None else value
 
 
-def is_number(cell: str) -> bool:
+def is_number(cell: Cell) -> bool:
     return any_number(cell) is not None
 
 
-def required_number(cell: str, style: Decimal, where: str) -> float:
+def required_number(cell: Cell, style: Decimal, where: str) -> float:
     value = parse_number(cell, style)
     if value is None:
-        found = f"{cell[:60]!r} is not a finite number" if cell else "the value is missing"
+        text = as_text(cell)
+        found = f"{text[:60]!r} is not a finite number" if text else "the value is missing"
         mixed = f" with a decimal {style}, like the others" if is_number(cell) else ""
         raise QtoolError(f"{where}: {found}{mixed}. Fix or remove that row.")
     return value

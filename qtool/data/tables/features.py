@@ -1,14 +1,13 @@
 """Which columns of a table feed which input of the model, and which one is the label."""
 
 import math
-import re
-from itertools import islice
 
 from qtool.data import labels
 from qtool.data.conform import listing
-from qtool.data.numbers import is_number
 from qtool.data.request import ReadRequest
-from qtool.data.table import DataTable
+from qtool.data.tables.cells import items_of
+from qtool.data.tables.numbers import is_number
+from qtool.data.tables.table import DataTable
 from qtool.data.textfiles import folded
 from qtool.errors import QtoolError
 from qtool.notices import warn
@@ -18,7 +17,7 @@ from qtool.signature import TensorSpec
 class Features:
     def __init__(self, table: DataTable, request: ReadRequest) -> None:
         self._table, self._request = table, request
-        self._rows = list(islice(table.rows(), 100))
+        self._rows = table.first_rows(100)
         self._wanted = [math.prod(sample_shape(spec)) for spec in request.inputs]
         self.sizes = [len(items_of(cell)) for cell in self._rows[0].cells]
         """How many numbers each column holds."""
@@ -136,15 +135,6 @@ class Features:
     def _is_note(self, column: int) -> bool:
         cells = [row.cells[column] for row in self._rows]
         return not any(is_number(item) for cell in cells for item in items_of(cell))
-
-
-def is_list(cell: str) -> bool:
-    return cell.startswith("[") and cell.endswith("]")
-
-
-def items_of(cell: str) -> list[str]:
-    """The items of a list as JSON or NumPy prints it, or else the cell itself."""
-    return (is_list(cell) and re.findall(r"[^\s,\[\]]+", cell)) or [cell]
 
 
 def sample_shape(spec: TensorSpec) -> tuple[int, ...]:

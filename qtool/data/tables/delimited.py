@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice, zip_longest
 from pathlib import Path
 from statistics import median_low
-from typing import NamedTuple
 
 import numpy as np
 
-from qtool.data.numbers import any_number
 from qtool.data.options import DataOptions, Separator
+from qtool.data.tables.cells import Row
+from qtool.data.tables.numbers import any_number
 from qtool.data.textfiles import folded, lines_of
 from qtool.errors import QtoolError
 
@@ -20,16 +20,6 @@ _LEADING_ROWS = 40
 _MARKS: dict[Separator, str] = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|"}
 _QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-    """Stripped of spaces."""
-
-    @property
-    def width(self) -> int:
-        return max((index for index, cell in enumerate(self.cells, 1) if cell), default=0)
 
 
 class DelimitedFile:
@@ -48,7 +38,7 @@ class DelimitedFile:
         self._quoted = self.separator != "tab" or self._tabs_are_quoted()
         first, *below = self._leading_rows(self.separator) or [Row(0, [])]
         has_header = self._has_header(first, below) if options.header is None else options.header
-        self.width, self._first_line = first.width, first.line + 1 if has_header else 0
+        self.width, self._first_line = _width(first), first.line + 1 if has_header else 0
         self.header = first.cells[: self.width] if has_header else []
         if options.header is None or self._first_line > 2:
             found = f"has its header on line {first.line}" if has_header else "has no header"
@@ -58,9 +48,9 @@ class DelimitedFile:
         for row in self._split(self.separator, quoted=self._quoted):
             if row.line < self._first_line:
                 continue
-            if row.width > self.width:
+            if _width(row) > self.width:
                 raise QtoolError(
-                    f"{self._path}, line {row.line} has {row.width} fields, but the table has "
+                    f"{self._path}, line {row.line} has {_width(row)} fields, but the table has "
                     f"{self.width} columns. Put quotes around a field that holds a "
                     f"{self.separator}, and remove any title."
                 )
@@ -77,7 +67,7 @@ class DelimitedFile:
             widths, named = {len(row.cells) for row in rows}, sum(map(self._named, rows[:1]))
             is_even = len(widths) == 1 and widths != {1}
             values = [self._is_value(cell) for row in rows for cell in row.cells if is_even]
-            if name == usual or is_even or (named and rows[0].width > 1):
+            if name == usual or is_even or (named and _width(rows[0]) > 1):
                 evidence[name] = (named, sum(values), is_even, -len(values))
         best = max(evidence, key=evidence.__getitem__)
         if best != usual:
@@ -103,7 +93,7 @@ class DelimitedFile:
                 return rows[max(index - 1, 0) :]
             if is_full:
                 is_title = any(
-                    self._named(r) == r.width >= row.width for r in rows[index + 1 : index + 2]
+                    self._named(r) == _width(r) >= _width(row) for r in rows[index + 1 : index + 2]
                 )
                 return rows[index + is_title :]
         return rows
@@ -182,3 +172,8 @@ def _numbers_may_be_names(columns: list[list[str]]) -> bool:
     is_far = abs(first - np.median(below, axis=0)) > 3 * np.ptp(below, axis=0)
     is_unusual = any(has[0] and has[1:].mean() < 0.2 for has in (is_whole, is_ordered))
     return bool(is_unusual or list(first) == [0, 1] or (len(below) > 4 and is_far.all()))
+
+
+def _width(row: Row) -> int:
+    """Without empty cells at the end."""
+    return max((index for index, cell in enumerate(row.cells, 1) if cell), default=0)

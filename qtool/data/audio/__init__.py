@@ -1,0 +1,1 @@
+"""Audio clips, as waveforms or as spectrograms."""

@@ -1,0 +1,1 @@
+"""What images and audio share: where the samples are, and what labels them."""

@@ -1,0 +1,1 @@
+"""Texts, pairs, ranked documents and questions, as token ids."""
