@@ -61,7 +61,8 @@ def _data_for(file: ModelFile, stated: Stated, needs_feeds: bool) -> tuple[str, 
     is_row = len(first.shape or ()) == 2 and first.dtype is not None and first.dtype.kind == "f"
     if "ai.onnx.ml" in file.model.opset_imports or (len(names) == 1 and is_row):
         what = "A CSV or Parquet file with a column for each feature, and one called label"
-        return f"{what}. An .npz with {arrays} also works.", ["--data", "rows.csv"]
+        or_arrays = f" An .npz with {arrays} also works." * (len(names) == 1)
+        return f"{what}.{or_arrays}", ["--data", "rows.csv"]
     return f"An .npz with {arrays}.", ["--data", "calib.npz"]
 
 

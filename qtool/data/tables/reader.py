@@ -105,8 +105,9 @@ class TabularReader(Reader):
             elif is_missing(item):
                 spelled = f" ({item!r})" if as_text(item) else ""
                 raise QtoolError(
-                    f"{self._table.place(row, column)}: the value is missing{spelled}, and the model "
-                    "does not impute it. Fix or remove that row, or export the model with its imputer."
+                    f"{self._table.place(row, column)}: the value is missing{spelled}, and the "
+                    "model does not impute it. Fix or remove that row, or export the model with "
+                    "its imputer."
                 )
             else:
                 where = self._table.place(row, column)
