@@ -9,6 +9,7 @@ from qtool.evaluation.layout import Layout
 from qtool.evaluation.metrics.base import Metric
 from qtool.evaluation.metrics.custom import Custom
 from qtool.evaluation.metrics.evidence import Evidence
+from qtool.evaluation.metrics.implied import fit, implied_by, inferences
 from qtool.evaluation.metrics.reading import Reading
 from qtool.evaluation.metrics.registry import canonical, definitions, find, task_of
 from qtool.evaluation.options import EvalOptions
@@ -48,8 +49,8 @@ def choose_task(
     extra = [name for name in map(canonical, gated) if name not in own and find(name)]
 
     readings = [Reading(evidence, layout, options, named) for layout in _offered(layouts, options)]
-    reading = max(readings, key=lambda each: each.fit(named))
-    task, implied = reading.inferred()
+    reading = max(readings, key=lambda each: fit(each, named))
+    task, implied = implied_by(reading)
     names = list(dict.fromkeys([*(named if chosen else implied), *extra]))
     if "mae" in names and "rmse" not in names:
         names.append("rmse")  # it tells whether the float model only guesses
@@ -63,7 +64,7 @@ def choose_task(
     elif "mask_overlap" in names:
         layouts[reading.layout.name] = replace(layouts[reading.layout.name], is_map=True)
     reading.task, reading.names = task, names
-    inferred = reading.inferences()
+    inferred = inferences(reading)
     if names and (inferred or not chosen or len(readings) > 1):
         inferred.insert(0, f"The output {reading.layout.name!r} is judged as {task}.")
     return Task(
