@@ -54,6 +54,8 @@ def _stored(clip: dict[str, Any], item: Item) -> tuple[Array, int]:
         values = np.zeros(0, np.float32)
     if not isinstance(rate, int) or rate < 1 or values.ndim != 2:
         raise _unreadable(item, "it needs an `array` of numbers and a `sampling_rate`.")
+    if len(values) > values.shape[1] > 0:
+        raise _unreadable(item, "its `array` needs one list for each channel, not for each moment.")
     return values.mean(0), rate
 
 

@@ -44,4 +44,6 @@ def validated(content: object, kind: type[_Settings], path: Path) -> _Settings:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"][:3])) or "the file"
         found = "missing" if fault["type"] == "missing" else f"{fault['input']!r:.60}"
-        raise QtoolError(f"{path}: {key} is {found}. {fault['msg']}.") from error
+        # pydantic would name the class that was to hold the object.
+        why = "It should hold keys with values" if fault["type"] == "model_type" else fault["msg"]
+        raise QtoolError(f"{path}: {key} is {found}. {why}.") from error

@@ -35,7 +35,7 @@ class DelimitedFile:
         self._names = {folded(name) for name in names if any_number(name) is None}
         self.inferred: list[str] = []
         self.separator = options.separator or self._choose_separator()
-        self._quoted = self.separator != "tab" or self._tabs_are_quoted()
+        self._quoted = self.separator not in ("tab", "bar") or self._is_quoted()
         first, *below = self._leading_rows(self.separator) or [Row(0, [])]
         has_header = self._has_header(first, below) if options.header is None else options.header
         self.width, self._first_line = _width(first), first.line + 1 if has_header else 0
@@ -64,6 +64,8 @@ class DelimitedFile:
         evidence = {}
         for name in dict.fromkeys([usual, *others]):
             rows = self._leading_rows(name)
+            if name == "bar" and len({len(row.cells) for row in rows}) > 1:
+                rows = self._leading_rows(name, quoted=False)  # LJSpeech leaves quotes open
             widths, named = {len(row.cells) for row in rows}, sum(map(self._named, rows[:1]))
             is_even = len(widths) == 1 and widths != {1}
             values = [self._is_value(cell) for row in rows for cell in row.cells if is_even]
@@ -79,9 +81,9 @@ class DelimitedFile:
             self.inferred.append(f"The columns of {self._path} are separated by {best}s.")
         return best
 
-    def _leading_rows(self, separator: Separator) -> list[Row]:
+    def _leading_rows(self, separator: Separator, *, quoted: bool = True) -> list[Row]:
         """Without titles. Those hold no value, and are short or lie above known names alone."""
-        rows = list(islice(self._split(separator, quoted=True, strict=False), _LEADING_ROWS))
+        rows = list(islice(self._split(separator, quoted=quoted, strict=False), _LEADING_ROWS))
         if self._options.header is False:
             return rows
         filled = [sum(map(bool, row.cells[1:])) for row in rows]  # pandas names no first column
@@ -119,14 +121,14 @@ class DelimitedFile:
     def _named(self, row: Row) -> int:
         return len(self._names.intersection(map(folded, row.cells)))
 
-    def _tabs_are_quoted(self) -> bool:
-        """Spreadsheets quote a TSV's fields as in CSV; most scripts leave quotes as they come."""
-        cells = (cell for row in self._split("tab", quoted=False) for cell in row.cells)
+    def _is_quoted(self) -> bool:
+        """Between tabs or bars, spreadsheets quote as in CSV, and most scripts do not quote."""
+        cells = (cell for row in self._split(self.separator, quoted=False) for cell in row.cells)
         if all('"' not in cell or _QUOTED_CELL.fullmatch(cell) for cell in cells):
             return True
 
         def misfits(quoted: bool) -> int:
-            widths = Counter(len(row.cells) for row in self._split("tab", quoted=quoted))
+            widths = Counter(len(row.cells) for row in self._split(self.separator, quoted=quoted))
             return widths.total() - max(widths.values(), default=0)
 
         try:

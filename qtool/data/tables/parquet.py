@@ -34,6 +34,11 @@ class ParquetFiles:
                     f"{path} has the columns {listing(schema.names)}, but {paths[0]} has "
                     f"{listing(self.header)}. Give the files of one table."
                 )
+            elif _class_names(schema, self.header) != self.class_names:
+                raise QtoolError(
+                    f"{path} and {paths[0]} list different classes for their labels. "
+                    "Give the files of one table."
+                )
         if self.count > limits.MAX_SAMPLES:
             raise QtoolError(f"{paths[0]} has over {limits.MAX_SAMPLES:,} rows. Split it.")
 
@@ -77,9 +82,13 @@ class ParquetFiles:
         self.nested = {
             c for c, kind in enumerate(kinds) if types.is_nested(kind) or "binary" in str(kind)
         }
-        features = _hugging_face_features(schema.metadata or {})
-        names = {c: features.get(name, {}).get("names") for c, name in enumerate(self.header)}
-        self.class_names = {c: tuple(map(str, x)) for c, x in names.items() if isinstance(x, list)}
+        self.class_names = _class_names(schema, self.header)
+
+
+def _class_names(schema: Any, header: Sequence[str]) -> dict[int, tuple[str, ...]]:
+    features = _hugging_face_features(schema.metadata or {})
+    names = {c: features.get(name, {}).get("names") for c, name in enumerate(header)}
+    return {c: tuple(map(str, x)) for c, x in names.items() if isinstance(x, list)}
 
 
 def _hugging_face_features(metadata: dict[bytes, bytes]) -> dict[str, dict[str, Any]]:

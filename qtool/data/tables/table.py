@@ -53,6 +53,7 @@ class DataTable:
         else:
             self._source = DelimitedFile(path, options, names, is_value)
             self.inferred = self._source.inferred
+        self.has_types = not isinstance(self._source, DelimitedFile)
         self.header, self.width = self._source.header, self._source.width
         self.count = self._count()
         if not self.count:

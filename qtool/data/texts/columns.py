@@ -77,7 +77,7 @@ def _usual_columns(table: DataTable, label: int | None) -> list[int]:
         columns = [column for name in names if (column := table.find([name])) is not None]
         if len(columns) == len(names):
             return columns
-    ignored = {*map(folded, labels.INDEX_NAMES), *_PAIR_HALVES}
+    ignored = {*map(folded, labels.INDEX_NAMES), *_PAIR_HALVES, *POSITIVE_NAMES, *NEGATIVE_NAMES}
     others = [
         c for c, name in enumerate(table.header) if c != label and folded(name) not in ignored
     ]

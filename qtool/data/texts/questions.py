@@ -1,10 +1,7 @@
 """Questions whose answers are spans of a context, as in SQuAD."""
 
-import ast
 import json
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -15,18 +12,16 @@ from qtool.data import labels
 from qtool.data.dataset import Batch
 from qtool.data.details import Passage
 from qtool.data.request import ReadRequest
-from qtool.data.tables.cells import Cell, Row, as_text, is_nested, tidied
+from qtool.data.tables.cells import Row, as_text, is_nested, tidied
 from qtool.data.tables.table import DataTable
 from qtool.data.texts.base import EncodingReader, Entry
 from qtool.data.texts.columns import ANSWER_NAMES, required_text, text_columns
-from qtool.data.texts.rankings import listed
+from qtool.data.texts.lists import listed
 from qtool.data.texts.tokenizer import TextEncoder
 from qtool.errors import QtoolError
 
 # As transformers' pipeline and its SQuAD examples cut a long context.
 _WINDOW_TOKENS, _OVERLAP_TOKENS = 384, 128
-# pandas writes Hugging Face's answers as {'text': array(['x'], dtype=object), ...}.
-_NUMPY_WORDS = re.compile(r"(?<=: )array(?=\(\[)|(?<=\]),\s*dtype=\w+(?=\))")
 
 
 class QuestionReader(EncodingReader):
@@ -97,22 +92,12 @@ class QuestionReader(EncodingReader):
     def _answers_of(self, row: Row) -> tuple[str, ...] | None:
         if self._answers is None:
             return None
-        cell = _structured(row.cells[self._answers])
-        items = listed(cell.get("text", [{}]) if isinstance(cell, dict) else cell)
-        texts = [item.get("text", {}) if isinstance(item, dict) else item for item in items]
+        items = listed(self._table, row, self._answers)
+        items = [item.get("text", {}) if isinstance(item, dict) else item for item in items]
+        texts = [text for item in items for text in (item if isinstance(item, list) else [item])]
         if any(map(is_nested, texts)):
             raise QtoolError(
                 f"{self._table.place(row, self._answers)}: cannot read the answers. Give a text, "
                 'a list of texts, or SQuAD\'s {"text": [...]}.'
             )
         return tuple(filter(None, (as_text(tidied(text)) for text in texts)))
-
-
-def _structured(cell: Cell) -> Cell:
-    """A CSV file holds the answers' object as JSON, or as Python prints it."""
-    if not (isinstance(cell, str) and re.match(r"""\[?\{\s*["']""", cell)):
-        return cell
-    for parse in (json.loads, lambda text: ast.literal_eval(_NUMPY_WORDS.sub("", text))):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return parse(cell)
-    return {}

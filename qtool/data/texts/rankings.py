@@ -1,10 +1,7 @@
 """Rows that hold a query with the documents that answer it and those that do not."""
 
-import ast
-import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 
@@ -13,11 +10,12 @@ import numpy as np
 from qtool.data.dataset import Batch
 from qtool.data.details import Shown
 from qtool.data.request import ReadRequest
-from qtool.data.tables.cells import Cell, Row, as_text, is_list
+from qtool.data.tables.cells import Cell, Row
 from qtool.data.tables.table import DataTable
 from qtool.data.textfiles import folded
 from qtool.data.texts.base import EncodingReader, Entry
 from qtool.data.texts.columns import NEGATIVE_NAMES, POSITIVE_NAMES, QUERY_NAMES, required_text
+from qtool.data.texts.lists import listed
 from qtool.data.texts.outputs import embeds_separately
 from qtool.data.texts.tokenizer import TextEncoder
 from qtool.errors import QtoolError
@@ -26,8 +24,6 @@ QUERY_LABEL = -1.0
 """Of a query that is embedded as a sample of its own."""
 
 _NUMBERED_NEGATIVE = re.compile(r"negative_\d+")
-# NumPy prints the texts of an array with no commas, and Python would join them into one.
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 
 def ranking_columns(table: DataTable, request: ReadRequest) -> list[int] | None:
@@ -82,26 +78,13 @@ class RankingReader(EncodingReader):
         documents = [
             (required_text(self._table, row, column, _text_in(item)), float(number == 0))
             for number, column in enumerate(self._columns[1:])
-            for item in listed(row.cells[column])
+            for item in listed(self._table, row, column)
         ]
         if not documents:
             raise QtoolError(f"{self._table.place(row)} has no documents. Fix or remove that row.")
         if self._is_split:
             return [((query,), QUERY_LABEL), *(((text,), label) for text, label in documents)]
         return [((query, text), label) for text, label in documents]
-
-
-def listed(cell: Cell) -> list[Cell]:
-    """A list, also one that JSON, Python or NumPy printed into a text cell, or else one text."""
-    if isinstance(cell, list):
-        return cell
-    if is_list(cell):
-        with suppress(ValueError, RecursionError):
-            return list(json.loads(cell))
-        if not _QUOTED.sub("", cell).strip("[], \n"):
-            with suppress(ValueError, SyntaxError):
-                return list(map(ast.literal_eval, _QUOTED.findall(cell)))
-    return [cell] if as_text(cell) else []
 
 
 def _text_in(item: Cell) -> Cell:
