@@ -150,6 +150,7 @@ def replace_folder(
     old = new.with_name("old")
     for file in filter(Path.is_file, new.rglob("*")):
         _make_ready(file, path / file.relative_to(new))
+    _prepare(others)
     with folder_lock(path.parent), uninterrupted():
         check(path)
         copy_permissions(path, new)
@@ -161,7 +162,8 @@ def replace_folder(
             with suppress(FileNotFoundError):
                 os.rename(old, path)
             raise
-        move_together(others)
+        for other, finished in others.items():
+            _replace(finished, other)
 
 
 def check_folder_can_move(folder: Path) -> None:
@@ -190,12 +192,16 @@ def scratch_folder(beside: Path) -> Iterator[Path]:
 
 def move_together(moves: Mapping[Path, Path]) -> None:
     """Rename each finished file to its key, in order, once all of them are safely on disk."""
-    for path, finished in moves.items():
-        _check_replaceable(path)
-        _make_ready(finished, path)
+    _prepare(moves)
     with uninterrupted():
         for path, finished in moves.items():
             _replace(finished, path)
+
+
+def _prepare(moves: Mapping[Path, Path]) -> None:
+    for path, finished in moves.items():
+        _check_replaceable(path)
+        _make_ready(finished, path)
 
 
 def _make_ready(finished: Path, path: Path) -> None:

@@ -1,13 +1,12 @@
 """What a quantized model's folder takes over from the float model's, and what it may replace."""
 
-import os
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from qtool.data.folders import files_under, suffix_of
 from qtool.data.stated import SideFiles
 from qtool.errors import QtoolError, some_of
-from qtool.files import FILE_BROWSERS_OWN
+from qtool.files import FILE_BROWSERS_OWN, place_of
 from qtool.graph.load import ModelFile, load_model
 
 _WEIGHT_SUFFIXES = (
@@ -24,15 +23,16 @@ def side_files(folder: Path, models: Sequence[ModelFile], others: Iterable[Path]
     `others` are the files and folders that this run takes as data, or writes.
     """
     names = files_under(folder)
-    skipped = [Path(os.path.abspath(path)) for path in others]
-    skipped += (Path(os.path.abspath(path)) for model in models for path in model.files)
+    own = [path for model in models for path in model.files]
+    # A data folder that holds the model's folder says nothing about the files in that.
+    skipped = set(map(_place, (*others, *own))) - {place_of(folder), *place_of(folder).parents}
     # These parts are loaded beside the ONNX file, so their own weights are needed.
     parts = {"language_model", *(path for path, _ in SideFiles((folder,)).modules() if path)}
     homes = {model.path.relative_to(folder).parts[0] for model in models}
     other_models = {_top(name) for name in names if _is_weights(name)} - parts - homes - {""}
 
     def is_copied(name: str) -> bool:
-        if any(Path(os.path.abspath(folder / name)).is_relative_to(path) for path in skipped):
+        if not skipped.isdisjoint((place := _place(folder / name), *place.parents)):
             return False
         if _top(name) in parts | other_models:
             return _top(name) in parts
@@ -63,6 +63,11 @@ def check_replaceable(folder: Path, models: Collection[str], copied: Collection[
             "qtool did not write for this model. Name a new or empty folder."
         )
     return held
+
+
+def _place(path: Path) -> Path:
+    """A file's own link is not followed: a cache links all equal files to one."""
+    return place_of(path) if path.is_dir() else place_of(path.parent) / path.name
 
 
 def _top(name: str) -> str:
