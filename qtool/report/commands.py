@@ -32,8 +32,8 @@ def evaluate(report: Report, **more: JsonValue) -> str | None:
     if report.data.source is None:
         return None
     kept = _options_of(report, DataOptions, EvalOptions)
-    if "eval_data" in report.options:
-        kept.pop("samples", None)  # it counted the calibration's
+    if "eval_data" in report.options or "eval_samples" in kept:
+        kept.pop("samples", None)  # it did not count the samples that were measured
     models = [report.models.float.path, report.models.quantized.path]
     return _command(["eval", *models], {"data": report.data.source, **kept, **more})
 

@@ -66,6 +66,8 @@ def _card(sample: ChangedSample, dataset: Dataset) -> Card | None:
     texts = shown.texts
     if sample.chosen:
         texts, written = texts[:1], Texts(texts[-1], dataset.show(sample.chosen[1]).texts[-1], None)
+    elif written and len(texts) == 2:
+        texts = texts[0], _from_near(texts[1], written.before)
     if not (texts or written or shown.pixels is not None):
         return None
     picture = None if shown.pixels is None else _picture(shown.pixels)
@@ -97,6 +99,14 @@ def _runs(text: str, other: str, marks: bool) -> list[tuple[str, bool]]:
         return [(" ".join(words) or "(nothing)", False)]
     steps = SequenceMatcher(None, words, _cut(other).split(), autojunk=False).get_opcodes()
     return [(" ".join(words[a:b]), kind != "equal") for kind, a, b, _, _ in steps if a < b]
+
+
+def _from_near(context: str, answer: str) -> str:
+    """Without its start, if a cut would lose the answer."""
+    at = context.find(answer)
+    if at + len(answer) < _MOST_CHARACTERS:
+        return context
+    return "\u2026" + context[context.rfind(" ", 0, max(at - _MOST_CHARACTERS // 2, 0)) + 1 :]
 
 
 def _cut(text: str) -> str:

@@ -75,7 +75,7 @@ class Spans(GroupedMetric[_Window]):
             texts.append("" if abstains else best.text)
             choices.append((doubts, None if abstains else best.place))
         first, is_same = parts[0], choices[0] == choices[1]
-        scores = [_scores(text, first.answers or ("",)) for text in texts]
+        scores = [_scores(text, first.answers or ()) for text in texts]
         self.sums.add(group, [[*scores[0], 1, 1], [*scores[1], is_same, 1]])
         if is_same:
             return None
@@ -83,12 +83,17 @@ class Spans(GroupedMetric[_Window]):
             "no answer" if doubts or place is None else f"from {place[0]} to {place[1]}"
             for doubts, place in choices
         )
+        # Where every question has an answer, the best span is scored even if the model doubts it.
+        shown = [
+            f"{text} (but it would rather not answer)" if doubts and text else text
+            for text, (doubts, _) in zip(texts, choices, strict=True)
+        ]
         return Change(
             effect(*(score[_EXACT] > 0 for score in scores)) if self._is_labelled else "changed",
             before,
             after,
             sample=(first.position, first.name),
-            texts=Texts(texts[0], texts[1], " | ".join(first.answers or ()) or None),
+            texts=Texts(shown[0], shown[1], " | ".join(first.answers or ()) or None),
         )
 
     def results(self, level: float) -> dict[str, MetricResult]:
@@ -118,7 +123,7 @@ def _best(starts: Array, ends: Array, sample: Sample, passage: Passage | None) -
 
 def _scores(text: str, answers: tuple[str, ...]) -> tuple[float, float]:
     """Exact match and F1 against the nearest answer, as SQuAD defines them."""
-    given, right = _words(text), [_words(answer) for answer in answers]
+    given, right = _words(text), list(filter(None, map(_words, answers))) or [[]]
     return float(given in right), max(_f1(given, words) for words in right)
 
 
