@@ -1,9 +1,11 @@
 """Integer arithmetic on arrays, behind one backend interface."""
 
 from qtool.kernels.backend import Backend
-from qtool.kernels.prepared import Kernel, PreparedLayer
+from qtool.kernels.prepared import BlockLayer, Kernel, PreparedLayer
 from qtool.kernels.registry import BACKENDS, get_backend, native_problem
 from qtool.kernels.specs import (
+    BLOCK_SIZES,
+    BlockWeights,
     Epilogue,
     Gelu,
     IntegerWeights,
@@ -20,7 +22,10 @@ from qtool.kernels.specs import (
 
 __all__ = [
     "BACKENDS",
+    "BLOCK_SIZES",
     "Backend",
+    "BlockLayer",
+    "BlockWeights",
     "Epilogue",
     "Gelu",
     "IntegerWeights",

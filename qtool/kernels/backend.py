@@ -9,14 +9,16 @@ from two threads at once; different kernels of one layer or backend may.
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
 
 from qtool.kernels import checks
-from qtool.kernels.prepared import Kernel, LayerCall, PreparedLayer, run_all
-from qtool.kernels.reference import floats, integer
+from qtool.kernels.prepared import BlockLayer, Kernel, LayerCall, PreparedLayer, run_all
+from qtool.kernels.reference import blocks, floats, integer
 from qtool.kernels.specs import (
+    BlockWeights,
     Epilogue,
     Gelu,
     IntegerWeights,
@@ -24,6 +26,7 @@ from qtool.kernels.specs import (
     Quant,
     Quantize,
     RowSteps,
+    ToFloat,
     Window,
 )
 from qtool.signature import Array
@@ -72,6 +75,26 @@ class ReferenceLayer(PreparedLayer):
         return integer.convolve(x, integer.centre(self._values, zero), window, self._groups)
 
 
+class ReferenceBlockLayer(BlockLayer):
+    def __init__(self, weights: BlockWeights) -> None:
+        super().__init__(weights)
+        self._weights = deepcopy(weights)
+
+    def _bind(
+        self, x: Array, out: Array, multiplier: Array, residual: Array | None, epilogue: ToFloat
+    ) -> Kernel:
+        vector = checks.vector("multiplier", multiplier, self.depth)
+
+        def compute() -> Array:
+            real = blocks.product((x * vector).reshape(-1, self.depth), self._weights)
+            return integer.finish_real(real.reshape(out.shape), epilogue, residual)
+
+        return _kernel("block_gemm", out, compute)
+
+    def _codes(self, columns: Array) -> Array:
+        return blocks.column_codes(self._weights, columns)
+
+
 class Backend:
     """Binds the NumPy definitions. A subclass replaces kernels with others of the same bits."""
 
@@ -106,6 +129,10 @@ class Backend:
     ) -> PreparedLayer:
         """Prepare a convolution, depthwise ones included. Padding stands for real zero."""
         return ReferenceLayer(x, weights, epilogue, window, groups)
+
+    def block_gemm(self, weights: BlockWeights) -> BlockLayer:
+        """Prepare `x @ weights` for a float `x`, which is rounded to int8 in the same blocks."""
+        return ReferenceBlockLayer(weights)
 
     def matmul(
         self,

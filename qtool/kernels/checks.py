@@ -5,7 +5,9 @@ from numpy.typing import DTypeLike
 
 from qtool.errors import QtoolError
 from qtool.kernels.specs import (
+    BLOCK_SIZES,
     Array,
+    BlockWeights,
     Epilogue,
     IntegerWeights,
     LayerNorm,
@@ -54,6 +56,21 @@ def check_weights(weights: IntegerWeights, window: Window | None, groups: int) -
         return shape[1] * groups, shape[0]
     layer = "a GEMM" if window is None else f"a {window.kernel} kernel in {groups} groups"
     raise QtoolError(f"Weights of shape {shape} do not fit {layer}.")
+
+
+def check_block_weights(weights: BlockWeights) -> None:
+    values, depth, size = weights.values, weights.depth, weights.block_size
+    if (weights.bits, weights.paired) not in ((4, False), (4, True), (8, False)):
+        raise QtoolError("Block weights have 4 or 8 bits, and only those of 4 can be paired.")
+    if size not in BLOCK_SIZES:
+        raise QtoolError(f"The block size is {size}, but a multiple of 16 up to 256 is needed.")
+    if values.ndim != 2 or not values.size:
+        raise QtoolError(f"Weights of shape {values.shape} do not fit a GEMM.")
+    columns, rows = values.shape[1], -(-depth // 2) if weights.paired else depth
+    expect("weights", values, (rows, columns), np.int8, np.uint8)
+    expect("scale", weights.scale, (-(-depth // size), columns), np.float32, np.float16)
+    if np.ndim(weights.zero_point):
+        expect("zero point", np.asarray(weights.zero_point), weights.scale.shape, values.dtype)
 
 
 def layer_shape(x: Array, depth: int, columns: int, window: Window | None) -> tuple[int, ...]:

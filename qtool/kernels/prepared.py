@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from qtool.kernels import checks
-from qtool.kernels.specs import Epilogue, Quant, Window
+from qtool.kernels.specs import BlockWeights, Epilogue, Quant, ToFloat, Window
 from qtool.signature import Array
 
 
@@ -76,3 +78,49 @@ class PreparedLayer(ABC):
     @abstractmethod
     def _bind(self, call: LayerCall) -> Kernel:
         """The backend's own part of `bind`."""
+
+
+class BlockLayer(ABC):
+    """A product of float32 rows with block-quantized weights, which are packed."""
+
+    def __init__(self, weights: BlockWeights) -> None:
+        checks.check_block_weights(weights)
+        self.depth, self.columns, self.bits = weights.depth, weights.values.shape[1], weights.bits
+
+    def bind(
+        self,
+        x: Array,
+        out: Array,
+        *,
+        multiplier: Array | None = None,
+        residual: Array | None = None,
+        epilogue: ToFloat | None = None,
+    ) -> Kernel:
+        """Map `x * multiplier`, [..., K], to [..., N]. The epilogue starts at its float bias."""
+        epilogue = epilogue or ToFloat()
+        checks.expect_type("input", x, np.float32)
+        shape = checks.layer_shape(x, self.depth, self.columns, None)
+        checks.check_output(out, shape, epilogue, residual)
+        multiplier = np.ones(1, np.float32) if multiplier is None else multiplier
+        return self._bind(x, out, multiplier, residual, epilogue)
+
+    def codes(self, columns: Array) -> Array:
+        """The weights' codes in these columns, as uint8 [..., K]; signed ones are raised to fit.
+
+        So a table that is tied to the layer needs no copy. Indices may count from the end.
+        """
+        outside = columns[(columns < -self.columns) | (columns >= self.columns)]
+        if outside.size:
+            raise checks.bad_index(int(outside[0]), self.columns)
+        chosen = columns.astype(np.int64).ravel() % self.columns
+        return self._codes(chosen).reshape(*columns.shape, self.depth)
+
+    @abstractmethod
+    def _bind(
+        self, x: Array, out: Array, multiplier: Array, residual: Array | None, epilogue: ToFloat
+    ) -> Kernel:
+        """The backend's own part of `bind`."""
+
+    @abstractmethod
+    def _codes(self, columns: Array) -> Array:
+        """The backend's own part of `codes`, for a vector of indices from 0."""

@@ -11,6 +11,8 @@ from qtool.errors import QtoolError
 Array: TypeAlias = NDArray[Any]
 Gelu: TypeAlias = Literal["erf", "tanh"]
 
+BLOCK_SIZES = range(16, 257, 16)
+
 
 @dataclass(frozen=True, eq=False)
 class Quant:
@@ -72,6 +74,25 @@ class IntegerWeights:
     scale: float | Array = 1.0
     zero_point: int | Array = 0
     bias: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class BlockWeights:
+    """Constant [K, N] weights with a scale for every `block_size` rows of each column.
+
+    `values` is uint8, or int8 for signed codes, with any strides. Only a byte's low `bits` are
+    read, unless it is `paired`: then it holds two rows, the earlier in its low half.
+    `scale` is [ceil(K / block_size), N]. `zero_point` is a scalar or has that shape too.
+    """
+
+    values: Array
+    scale: Array
+    zero_point: int | Array
+    bits: int
+    block_size: int
+    depth: int
+    """K, which need not be a whole number of blocks."""
+    paired: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ Outputs include the gaps between their rows, so a stray write shows as a differe
 import numpy as np
 
 from qtool.kernels import (
+    BlockWeights,
     IntegerWeights,
     LayerNorm,
     Quant,
@@ -124,6 +125,25 @@ class Draw:
         }[kind]
         return IntegerWeights(values.astype(np.int8, order=self.pick("C", "F")), scale, 0, bias)
 
+    def block_weights(self, depth, columns):
+        bits, size = self.pick(4, 4, 8), self.pick(16, 32, 32, 48, 64, 128, 256)
+        dtype, paired = self.byte_type(), bits == 4 and self.pick(False, True)
+        grid, shape = (-(-depth // size), columns), (-(-depth // (1 + paired)), columns)
+        extreme = self.rng.choice(self.pick([255], [0], [0x77, 0x88], [127, 128]), shape)
+        values = self.pick(*[self.rng.integers(0, 256, shape)] * 2, extreme)
+        zeros = self.rng.integers(0, 256, grid).astype(dtype, order=self.pick("C", "F"))
+        scale = (self.rng.normal(0, 0.01, grid) * self.pick(1, 1, 1e-3, 1e5)).astype(np.float32)
+        halves = scale.astype(np.float16)
+        return BlockWeights(
+            values.astype(dtype, order=self.pick("C", "F")),
+            self.pick(scale, halves, halves.astype(np.float32, order="F")),
+            self.pick(zeros, zeros, int(zeros[0, 0]), 0),
+            bits,
+            size,
+            depth,
+            paired,
+        )
+
     def epilogue(self, shape, depth):
         """An epilogue, an output for it, and its residual."""
         columns, residual = shape[-1], None
@@ -194,6 +214,25 @@ def gemm(backend, draw):
         (*rows, columns),
         depth,
     )
+
+
+@case(200)
+def block_gemm(backend, draw):
+    rows = draw.pick((), (1,), (draw.size(),), (2, draw.size(7)), (draw.pick(4, 6, 197),))
+    depth, columns = draw.pick(draw.size(), draw.size(), 256, 576, 601), draw.size()
+    layer = backend.block_gemm(draw.block_weights(depth, columns))
+    x = draw.reals((*rows, depth), draw.pick(0, 1e-38, *[3] * 6), draw.pick(*[False] * 5, True))
+    x = draw.pick(x, x, x, np.sign(x), np.ones_like(x))  # the last two give the largest sums
+    quantize = draw.pick(None, None, None, draw.quantize(columns))
+    epilogue = ToFloat(draw.vector(columns), draw.pick(None, None, "erf", "tanh"), quantize)
+    layer.bind(
+        x,
+        draw.out((*rows, columns), checks.output_type(epilogue)),
+        multiplier=draw.vector(depth, 1),
+        residual=draw.pick(None, None, draw.reals((*rows, columns))),
+        epilogue=epilogue,
+    )()
+    draw.outputs.append(layer.codes(draw.rng.integers(-columns, columns, (2, 3))))
 
 
 @case(120)

@@ -9,7 +9,8 @@ option(QTOOL_PYTHON "Build the Python extension, not only the kernel library" ON
 set(QTOOL_ISAS "" CACHE STRING "Build only these paths beside the scalar one; empty means all")
 
 find_package(Threads REQUIRED)
-add_library(qtool_kernels STATIC cpu.cpp dispatch.cpp pool.cpp statistics.cpp isa/scalar.cpp)
+add_library(qtool_kernels STATIC block_weights.cpp cpu.cpp dispatch.cpp pool.cpp statistics.cpp
+                                 isa/scalar.cpp)
 target_include_directories(qtool_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(qtool_kernels PUBLIC Threads::Threads)
 
@@ -23,7 +24,7 @@ else()
 endif()
 # Plain loops, which GCC vectorizes only at this level.
 if(NOT MSVC)
-  set_source_files_properties(statistics.cpp PROPERTIES COMPILE_OPTIONS -O3)
+  set_source_files_properties(block_weights.cpp statistics.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()
 # These passes reorder the micro-kernels until their accumulators no longer fit in registers.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
@@ -73,7 +74,7 @@ check_cxx_source_compiles("
   #endif" QTOOL_ARM_64)
 if(QTOOL_X86_64)
   set(header immintrin.h)
-  set(avx2 "-mavx2 -mfma")
+  set(avx2 "-mavx2 -mfma -mf16c")
   set(avx512 "${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl")
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
     string(APPEND avx512 " -Wno-uninitialized -Wno-maybe-uninitialized")  # in GCC's own headers

@@ -78,9 +78,9 @@ bool system_saves_zmm() {
 CpuFeatures detect_cpu() {
   CpuFeatures cpu{};
 #if defined(QTOOL_X86_64)
-  constexpr unsigned kFmaOsxsaveAvx = 1u << 12 | 1u << 27 | 1u << 28;
+  constexpr unsigned kFmaOsxsaveAvxF16c = 1u << 12 | 1u << 27 | 1u << 28 | 1u << 29;
   constexpr unsigned kAvx512Parts = 1u << 16 | 1u << 17 | 1u << 28 | 1u << 30 | 1u << 31;
-  if (cpuid(0).eax < 7 || !has_all(cpuid(1).ecx, kFmaOsxsaveAvx)) return cpu;
+  if (cpuid(0).eax < 7 || !has_all(cpuid(1).ecx, kFmaOsxsaveAvxF16c)) return cpu;
   const Leaf extended = cpuid(7);
   cpu.avx2 = has_all(saved_registers(), 6) && has_all(extended.ebx, 1u << 5);
   cpu.avxvnni = cpu.avx2 && extended.eax >= 1 && has_all(cpuid(7, 1).eax, 1u << 4);

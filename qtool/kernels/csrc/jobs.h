@@ -100,6 +100,31 @@ struct GemmJob {
   Epilogue epilogue;
 };
 
+// A block's sum of input codes must fit int16, and its sum of products a float's 24 bits.
+constexpr size_t kLargestBlock = 256;
+
+// Weights with a scale for each block of each column, as [panel][block], in the order of use.
+// A block holds its columns' scales, their zero points, and unsigned codes as [word][column].
+// A word is four bytes: four codes, or with 4 bits four in the low nibbles and the next four in
+// the high ones. Zero points of 4 bits pair the panel's two halves in the same way.
+struct PackedBlocks {
+  size_t columns, depth, padded_depth;  // the last block is padded to whole units only
+  size_t block_size, blocks;
+  int bits;
+  int zero;  // of every block, if `zero_bytes` is 0
+  bool half_scales;
+  size_t panel_columns, panel_bytes;
+  size_t scale_bytes, zero_bytes;  // of one block of a panel
+  uint8_t* data;
+};
+
+struct BlockGemmJob {
+  View x;  // [rows, depth] of floats
+  const float* multiplier;
+  const PackedBlocks* weights;
+  Epilogue epilogue;  // to_float, with no integer bias, weight scale or row steps
+};
+
 // Strides, dilations and kernel sides beyond these go to the grouped convolution instead.
 constexpr ptrdiff_t kDepthwiseReach = 64;
 
@@ -209,6 +234,8 @@ struct Isa {
   void (*softmax)(const SoftmaxJob&, Pool&);
   void (*embedding)(const EmbeddingJob&, Pool&);
   void (*attention)(const AttentionJob&, Pool&);
+  size_t block_panel_columns;
+  void (*block_gemm)(const BlockGemmJob&, Pool&);
 };
 
 }  // namespace qtool

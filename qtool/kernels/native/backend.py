@@ -10,9 +10,11 @@ from qtool.kernels import _native, checks
 from qtool.kernels.backend import Backend
 from qtool.kernels.native import arguments
 from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold
+from qtool.kernels.native.blocks import NativeBlockLayer
 from qtool.kernels.native.layers import NativeLayer, bind_matmul
-from qtool.kernels.prepared import Kernel, PreparedLayer, run_all
+from qtool.kernels.prepared import BlockLayer, Kernel, PreparedLayer, run_all
 from qtool.kernels.specs import (
+    BlockWeights,
     Epilogue,
     Gelu,
     IntegerWeights,
@@ -47,6 +49,9 @@ class NativeBackend(Backend):
         self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
     ) -> PreparedLayer:
         return NativeLayer(self._machine, self.isa, x, weights, epilogue, window, groups)
+
+    def block_gemm(self, weights: BlockWeights) -> BlockLayer:
+        return NativeBlockLayer(self._machine, self.isa, weights)
 
     def matmul(
         self,

@@ -6,7 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from qtool.kernels.reference import floats
-from qtool.kernels.specs import Array, Epilogue, Quant, Quantize, RowSteps, ToCodes, ToInt32, Window
+from qtool.kernels.specs import (
+    Array,
+    Epilogue,
+    Quant,
+    Quantize,
+    RowSteps,
+    ToCodes,
+    ToFloat,
+    ToInt32,
+    Window,
+)
 
 
 def f32(value: float | Array) -> Array:
@@ -145,6 +155,10 @@ def finish(
             codes = add(codes, residual, epilogue.output, other.input, other.output)
         return codes if epilogue.table is None else lookup(codes, epilogue.table)
     real = f32(sums) * step if rows is None else f32(sums) * step * rows
+    return finish_real(real, epilogue, residual)
+
+
+def finish_real(real: Array, epilogue: ToFloat, residual: Array | None) -> Array:
     real = real + f32(0 if epilogue.bias is None else epilogue.bias)
     real = real if residual is None else real + residual
     real = real if epilogue.gelu is None else floats.gelu(real, epilogue.gelu)

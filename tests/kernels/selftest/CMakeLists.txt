@@ -8,7 +8,7 @@ option(QTOOL_COMPACT "Compile the kernels quickly, not to run quickly" OFF)
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/../../../qtool/kernels/csrc)
 set(QTOOL_PYTHON OFF CACHE BOOL "")
 add_subdirectory(${csrc} kernels)
-add_executable(selftest main.cpp trial.cpp layers.cpp elementwise.cpp floats.cpp)
+add_executable(selftest main.cpp trial.cpp layers.cpp blocks.cpp elementwise.cpp floats.cpp)
 target_link_libraries(selftest PRIVATE qtool_kernels)
 if(NOT MSVC)
   target_compile_options(selftest PRIVATE -O1 -Wall -Wextra -ffp-contract=off)
@@ -24,5 +24,6 @@ if(QTOOL_EMULATE)
   set_source_files_properties(
     ${csrc}/isa/avx512.cpp ${csrc}/isa/avxvnni.cpp ${csrc}/isa/avx512vnni.cpp
     TARGET_DIRECTORY qtool_kernels
-    PROPERTIES COMPILE_FLAGS "-mavx2 -mfma -include \"${CMAKE_CURRENT_SOURCE_DIR}/emulated_x86.h\"")
+    PROPERTIES COMPILE_FLAGS
+               "-mavx2 -mfma -mf16c -include \"${CMAKE_CURRENT_SOURCE_DIR}/emulated_x86.h\"")
 endif()

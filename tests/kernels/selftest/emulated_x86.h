@@ -86,6 +86,11 @@ inline __m512i _mm512_cvtepu8_epi32(__m128i x) {
   return {_mm256_cvtepu8_epi32(x), _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8))};
 }
 
+inline __m512 _mm512_cvtph_ps(__m256i x) {
+  const __m128i low = _mm256_castsi256_si128(x), high = _mm256_extracti128_si256(x, 1);
+  return {_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)};
+}
+
 inline __m512i _mm512_permutexvar_epi32(__m512i order, __m512i x) {
   const int* lanes = reinterpret_cast<const int*>(&x);
   const __m512i index = _mm512_and_si512(order, _mm512_set1_epi32(15));

@@ -23,6 +23,7 @@ const Case kCases[] = {
     {"conv", conv, 100},
     {"conv_3x3", conv_3x3, 12},
     {"depthwise", depthwise, 80},
+    {"block_gemm", block_gemm, 120},
     {"convert", convert, 80},
     {"planar", planar, 30},
     {"dynamic_quantize", dynamic_quantize, 40},

@@ -97,7 +97,7 @@ class Trial {
   std::vector<View> outputs_;
 };
 
-void gemm(Trial&), conv(Trial&), conv_3x3(Trial&), depthwise(Trial&);
+void gemm(Trial&), conv(Trial&), conv_3x3(Trial&), depthwise(Trial&), block_gemm(Trial&);
 void convert(Trial&), planar(Trial&), dynamic_quantize(Trial&), quantize_rows(Trial&);
 void binary(Trial&), lookup(Trial&);
 void pooling(Trial&), embedding(Trial&);

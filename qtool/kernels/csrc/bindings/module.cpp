@@ -7,6 +7,7 @@
 #include "dispatch.h"
 #include "packed_sizes.h"
 #include "pool.h"
+#include "read_blocks.h"
 #include "read_jobs.h"
 #include "statistics_bindings.h"
 
@@ -31,7 +32,8 @@ struct Packed {
   Packed(const Isa& packer, const View& source, bool with_limits) : isa(&packer) {
     const size_t* shape = source.shape;
     require(double(shape[0]) * double(shape[1] + 64) * (double(shape[2]) * double(shape[3]) + 64) <
-                1e15, "weights", "are too large");
+                1e15,
+            "weights", "are too large");
     const PackedSizes sizes = lay_out(weights, source, packer.panel_columns);
     values.reserve(sizes.values);
     sums.reserve(sizes.sums * sizeof(int32_t));
@@ -48,6 +50,15 @@ struct Packed {
 
 struct Weights {
   std::shared_ptr<Packed> packed;
+};
+
+struct BlockWeights {
+  struct Held {
+    PackedBlocks weights{};
+    Buffer data;
+  };
+  std::shared_ptr<Held> held = std::make_shared<Held>();
+  size_t bytes = 0;
 };
 
 // Work that is bound to its arrays, and runs without the GIL.
@@ -108,6 +119,41 @@ Op bind_matmul(const Machine& machine, const nb::kwargs& values) {
   return {{step}, args.release()};
 }
 
+BlockWeights pack_block_weights(const Machine& machine, const nb::kwargs& values) {
+  Arguments args(values);
+  const BlockSource source = read_block_source(args);
+  const nb::gil_scoped_release release;
+  BlockWeights packed;
+  auto& [weights, data] = *packed.held;
+  packed.bytes = lay_out(weights, source, machine.isa->block_panel_columns);
+  data.reserve(packed.bytes);
+  weights.data = data.as();
+  pack_blocks(weights, source, *machine.pool);
+  return packed;
+}
+
+Op bind_block_gemm(const Machine& machine, const BlockWeights& packed, const nb::kwargs& values) {
+  Arguments args(values);
+  const PackedBlocks& weights = packed.held->weights;
+  require(weights.panel_columns == machine.isa->block_panel_columns, "weights",
+          "were packed for another path");
+  return make_op(machine, machine.isa->block_gemm, read_block_gemm(args, weights), args,
+                 packed.held);
+}
+
+void unpack_columns(const BlockWeights& packed, const nb::kwargs& values) {
+  Arguments args(values);
+  const PackedBlocks& weights = packed.held->weights;
+  const View out = args.view("out", 2, {Type::u8}, kWrite);
+  require_shape(out, "out", 1, 1, out.shape[2], weights.depth);
+  const int64_t* columns = args.vector<int64_t>("columns", Type::i64, out.shape[2]);
+  for (size_t i = 0; i < out.shape[2]; ++i) {
+    const size_t column = size_t(columns[i]);
+    require(column < weights.columns, "columns", "is out of range");
+    unpack_column(weights, column, out.data + ptrdiff_t(i) * out.stride[2]);
+  }
+}
+
 Op bind_dynamic_quantize(const Machine& machine, const nb::kwargs& values) {
   Arguments args(values);
   DynamicQuantizeJob job = read_dynamic_quantize(args);
@@ -155,11 +201,16 @@ NB_MODULE(_native, m) {
   bind_statistics(m);
   nb::class_<Op>(m, "Op").def("__call__", &Op::run).def_ro("winograd", &Op::winograd);
   nb::class_<Weights>(m, "Weights");
+  nb::class_<BlockWeights>(m, "BlockWeights")
+      .def_ro("bytes", &BlockWeights::bytes)
+      .def("unpack", unpack_columns);
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const char*, size_t>())
       .def("pack", pack)
       .def("gemm", bind_gemm)
       .def("matmul", bind_matmul)
+      .def("pack_blocks", pack_block_weights)
+      .def("block_gemm", bind_block_gemm)
       .def("dynamic_quantize", bind_dynamic_quantize)
       .def("depthwise", bind_job<&Isa::depthwise, read_depthwise>)
       .def("convert", bind_job<&Isa::convert, read_convert>)

@@ -9,7 +9,10 @@
 #include "elementwise.h"
 #include "epilogue.h"
 
+#include "block_tile.h"
+
 #include "attention.h"
+#include "block_gemm.h"
 #include "depthwise.h"
 #include "gather.h"
 #include "gemm.h"
@@ -17,11 +20,21 @@
 #include "pooling.h"
 #include "rows.h"
 
-constexpr Isa kDrivers = {kPanelColumns, Multiplier::survey_bytes,
-                          pack,          Winograd::suits,
-                          gemm,          depthwise,
-                          convert,       dynamic_quantize,
-                          quantize_rows, binary,
-                          lookup,        pooling,
-                          layer_norm,    softmax,
-                          embedding,     attention};
+constexpr Isa kDrivers = {kPanelColumns,
+                          Multiplier::survey_bytes,
+                          pack,
+                          Winograd::suits,
+                          gemm,
+                          depthwise,
+                          convert,
+                          dynamic_quantize,
+                          quantize_rows,
+                          binary,
+                          lookup,
+                          pooling,
+                          layer_norm,
+                          softmax,
+                          embedding,
+                          attention,
+                          kBlockPanelColumns,
+                          block_gemm};

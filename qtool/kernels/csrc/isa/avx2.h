@@ -1,4 +1,4 @@
-// 256-bit vectors with AVX2 and FMA. isa/scalar.cpp says what each operation must do.
+// 256-bit vectors with AVX2, FMA and F16C. isa/scalar.cpp says what each operation must do.
 
 constexpr size_t kLanes = 8;
 using F = __m256;
@@ -44,6 +44,11 @@ QTOOL_INLINE I mul_int(I a, I b) { return _mm256_mullo_epi32(a, b); }
 QTOOL_INLINE I exclusive_or(I a, I b) { return _mm256_xor_si256(a, b); }
 QTOOL_INLINE F to_float(I x) { return _mm256_cvtepi32_ps(x); }
 QTOOL_INLINE I pair_dot(I a, I b) { return _mm256_madd_epi16(a, b); }
+QTOOL_INLINE I low_nibbles(I x) { return _mm256_and_si256(x, _mm256_set1_epi8(0x0F)); }
+QTOOL_INLINE I high_nibbles(I x) { return low_nibbles(_mm256_srli_epi16(x, 4)); }
+QTOOL_INLINE F load_halves(const uint8_t* p) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+}
 
 struct Narrower {
   explicit Narrower(const Codes& codes)

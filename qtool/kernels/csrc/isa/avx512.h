@@ -46,6 +46,11 @@ QTOOL_INLINE I mul_int(I a, I b) { return _mm512_mullo_epi32(a, b); }
 QTOOL_INLINE I exclusive_or(I a, I b) { return _mm512_xor_si512(a, b); }
 QTOOL_INLINE F to_float(I x) { return _mm512_cvtepi32_ps(x); }
 QTOOL_INLINE I pair_dot(I a, I b) { return _mm512_madd_epi16(a, b); }
+QTOOL_INLINE I low_nibbles(I x) { return _mm512_and_si512(x, _mm512_set1_epi8(0x0F)); }
+QTOOL_INLINE I high_nibbles(I x) { return low_nibbles(_mm512_srli_epi16(x, 4)); }
+QTOOL_INLINE F load_halves(const uint8_t* p) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)));
+}
 
 // Packing and unpacking work within 128-bit quarters; this 4 x 4 transposition makes up for it.
 QTOOL_INLINE I across_quarters(I x) {

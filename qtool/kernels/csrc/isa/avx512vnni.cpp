@@ -22,6 +22,8 @@ QTOOL_INLINE Sums add_quad_dot(Sums sums, I codes, I w) {
 #include "drivers/common.h"
 
 constexpr size_t kTileRows = 8, kPanelColumns = 32;
+// 16 sums and a unit's 8 vectors of weights fit the 32 registers.
+constexpr size_t kBlockPanelColumns = 32, kBlockTileRows = 8, kBlockTileVectors = 2;
 
 #include "vnni_tile.h"
 

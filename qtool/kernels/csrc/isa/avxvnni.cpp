@@ -22,6 +22,8 @@ QTOOL_INLINE Sums add_quad_dot(Sums sums, I codes, I w) {
 #include "drivers/common.h"
 
 constexpr size_t kTileRows = 6, kPanelColumns = 16;
+// 8 sums and a unit's 4 vectors of weights fit the 16 registers.
+constexpr size_t kBlockPanelColumns = 16, kBlockTileRows = 8, kBlockTileVectors = 1;
 
 #include "vnni_tile.h"
 

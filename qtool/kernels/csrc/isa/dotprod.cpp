@@ -52,6 +52,20 @@ QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* we
   }
 }
 
+// 16 sums and a unit's 8 vectors of weights fit the 32 registers.
+constexpr size_t kBlockPanelColumns = 16, kBlockTileRows = 8, kBlockTileVectors = 2;
+using Sums = I;
+constexpr int kByteOffset = 128;
+
+template <int Bits>
+QTOOL_INLINE Sums add_unit_dot(Sums sums, const I (&quads)[4], const int8_t* x) {
+  const int8x16_t codes = vld1q_s8(x);
+  sums = vdotq_laneq_s32(sums, signed_weights<Bits>(quads[0]), codes, 0);
+  sums = vdotq_laneq_s32(sums, signed_weights<Bits>(quads[1]), codes, 1);
+  sums = vdotq_laneq_s32(sums, signed_weights<Bits>(quads[2]), codes, 2);
+  return vdotq_laneq_s32(sums, signed_weights<Bits>(quads[3]), codes, 3);
+}
+
 #include "drivers/multiply_direct.h"
 
 #include "drivers/all.h"

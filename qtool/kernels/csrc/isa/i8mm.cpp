@@ -41,10 +41,25 @@ QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* we
     for (size_t j = 0; j < kAcross; j += 2) {
       const int64x2_t left = vreinterpretq_s64_s32(sums[r / 2][j]);
       const int64x2_t right = vreinterpretq_s64_s32(sums[r / 2][j + 1]);
-      const I row = vreinterpretq_s32_s64(r % 2 ? vzip2q_s64(left, right) : vzip1q_s64(left, right));
+      const I row =
+          vreinterpretq_s32_s64(r % 2 ? vzip2q_s64(left, right) : vzip1q_s64(left, right));
       store(out + r * kStrip + 2 * j, add_int(row, load(start + 2 * j)));
     }
   }
+}
+
+// 16 sums and a unit's 8 vectors of weights fit the 32 registers.
+constexpr size_t kBlockPanelColumns = 16, kBlockTileRows = 8, kBlockTileVectors = 2;
+using Sums = I;
+constexpr int kByteOffset = 0;
+
+template <int Bits>
+QTOOL_INLINE Sums add_unit_dot(Sums sums, const I (&quads)[4], const int8_t* x) {
+  const int8x16_t codes = vld1q_s8(x);
+  sums = vusdotq_laneq_s32(sums, vreinterpretq_u8_s32(quads[0]), codes, 0);
+  sums = vusdotq_laneq_s32(sums, vreinterpretq_u8_s32(quads[1]), codes, 1);
+  sums = vusdotq_laneq_s32(sums, vreinterpretq_u8_s32(quads[2]), codes, 2);
+  return vusdotq_laneq_s32(sums, vreinterpretq_u8_s32(quads[3]), codes, 3);
 }
 
 #include "drivers/multiply_direct.h"

@@ -36,6 +36,30 @@ QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* we
   }
 }
 
+// 8 sums and a unit's 8 vectors of weights leave registers for the products.
+constexpr size_t kBlockPanelColumns = 16, kBlockTileRows = 4, kBlockTileVectors = 2;
+using Sums = I;
+constexpr int kByteOffset = 128;
+
+// No code is -128, so two products fit int16.
+template <int Bits>
+QTOOL_INLINE Sums add_unit_dot(Sums sums, const I (&quads)[4], const int8_t* x) {
+  const int32x4_t fours = vreinterpretq_s32_s8(vld1q_s8(x));
+  const int8x16_t codes[] = {vreinterpretq_s8_s32(vdupq_laneq_s32(fours, 0)),
+                             vreinterpretq_s8_s32(vdupq_laneq_s32(fours, 1)),
+                             vreinterpretq_s8_s32(vdupq_laneq_s32(fours, 2)),
+                             vreinterpretq_s8_s32(vdupq_laneq_s32(fours, 3))};
+  I low = splat_int(0), high = low;
+  QTOOL_UNROLL
+  for (size_t i = 0; i < 4; i += 2) {
+    const int8x16_t a = signed_weights<Bits>(quads[i]), b = signed_weights<Bits>(quads[i + 1]);
+    const int16x8_t first = vmull_s8(vget_low_s8(a), vget_low_s8(codes[i]));
+    low = vpadalq_s16(low, vmlal_s8(first, vget_low_s8(b), vget_low_s8(codes[i + 1])));
+    high = vpadalq_s16(high, vmlal_high_s8(vmull_high_s8(a, codes[i]), b, codes[i + 1]));
+  }
+  return add_int(sums, vpaddq_s32(low, high));
+}
+
 #include "drivers/multiply_direct.h"
 
 #include "drivers/all.h"

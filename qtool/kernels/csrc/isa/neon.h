@@ -52,6 +52,20 @@ QTOOL_INLINE I pair_dot(I a, I b) {
   const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
   return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
+QTOOL_INLINE I low_nibbles(I x) { return vandq_s32(x, splat_int(0x0F0F0F0F)); }
+QTOOL_INLINE I high_nibbles(I x) {
+  return vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(x), 4));
+}
+QTOOL_INLINE F load_halves(const uint8_t* p) {
+  return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p)));
+}
+
+// Block-quantized weights for the signed multiplies: nibbles as they are, and bytes less 128.
+template <int Bits>
+QTOOL_INLINE int8x16_t signed_weights(I quad) {
+  const int8x16_t bytes = vreinterpretq_s8_s32(quad);
+  return Bits == 4 ? bytes : veorq_s8(bytes, vdupq_n_s8(-128));
+}
 
 // Cleared with `= {}`, some of a tile's sums would stay on the stack under GCC.
 template <size_t Down, size_t Across>

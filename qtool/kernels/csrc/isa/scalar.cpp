@@ -63,6 +63,18 @@ QTOOL_INLINE F to_float(I x) { return float(int32_t(x)); }
 QTOOL_INLINE I pair_dot(I a, I b) {
   return I(int16_t(a) * int16_t(b)) + I(int16_t(a >> 16) * int16_t(b >> 16));
 }
+// Of each byte.
+QTOOL_INLINE I low_nibbles(I x) { return x & 0x0F0F0F0F; }
+QTOOL_INLINE I high_nibbles(I x) { return x >> 4 & 0x0F0F0F0F; }
+
+// Reads kLanes finite float16.
+QTOOL_INLINE F load_halves(const uint8_t* p) {
+  uint16_t half;
+  memcpy(&half, p, 2);
+  const uint32_t exponent = half >> 10 & 31, fraction = half & 1023;
+  const F size = exponent ? F(fraction + 1024) * F(1u << (exponent - 1)) : F(fraction);
+  return (half >> 15 ? -size : size) / 16777216.f;
+}
 
 // Writes four vectors as codes: rounded to even, plus the zero point, clamped. NaN is the lowest.
 struct Narrower {
@@ -114,6 +126,21 @@ void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* weights, size_t d
       store(out + r * kStrip + c, sum);
     }
   }
+}
+
+// The block-quantized product's panel, and the rows and vectors of columns in its tile.
+constexpr size_t kBlockPanelColumns = 8, kBlockTileRows = 2, kBlockTileVectors = 2;
+using Sums = I;
+// What add_unit_dot takes off each weight of 8 bits.
+constexpr int kByteOffset = 0;
+
+// Adds a unit's 16 products to each lane. A lane of `quads[i]` holds the unsigned weights, a byte
+// each, of the codes from x[4 * i] on. No code is -128.
+template <int Bits>
+QTOOL_INLINE Sums add_unit_dot(Sums sums, const I (&quads)[4], const int8_t* x) {
+  QTOOL_UNROLL
+  for (size_t i = 0; i < kUnit; ++i) sums += I(int(quads[i / 4] >> (i % 4 * 8) & 0xFF) * x[i]);
+  return sums;
 }
 
 #include "drivers/multiply_direct.h"

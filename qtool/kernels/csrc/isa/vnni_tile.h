@@ -31,3 +31,16 @@ QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* we
     store(out + i / kAcross * kStrip + column, total);
   }
 }
+
+constexpr int kByteOffset = 0;
+
+template <int Bits>
+QTOOL_INLINE Sums add_unit_dot(Sums sums, const I (&quads)[4], const int8_t* x) {
+  QTOOL_UNROLL
+  for (size_t i = 0; i < 4; ++i) {
+    int32_t codes;
+    memcpy(&codes, x + 4 * i, 4);
+    sums = add_quad_dot(sums, quads[i], splat_int(codes));
+  }
+  return sums;
+}
