@@ -8,7 +8,7 @@ import numpy as np
 
 from qtool.engine.steps import Lowered, Step
 from qtool.engine.view import Value, View
-from qtool.kernels import Quantize, Residual, ToCodes, ToFloat
+from qtool.kernels import BlockLayer, Quantize, Residual, ToCodes, ToFloat
 
 _WRITE_ROWS = (
     "add",
@@ -134,6 +134,7 @@ def _extend_product(maker: Step, step: Step, role: str) -> bool:
         stages = (epilogue.bias, epilogue.gelu, spec.shift, spec.multiplier)
         bare = all(stage is None for stage in stages) and not has_residual
         bare &= "row_steps" not in maker.inputs
+        bare &= not isinstance(maker.spec.get("layer"), BlockLayer)  # it has no integer total
         if bare and np.ndim(spec.output.scale) == np.ndim(spec.output.zero_point) == 0:
             epilogue = ToCodes(spec.output)
         else:

@@ -5,7 +5,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from qtool.engine.graph import Graph, Node
-from qtool.engine.ops import codes, copies, glue, pooling, products, transformer, views  # noqa: F401
+from qtool.engine.ops import (  # noqa: F401
+    blocks,
+    codes,
+    copies,
+    glue,
+    low_bits,
+    pooling,
+    products,
+    transformer,
+    views,
+)
 from qtool.engine.ops.registry import OPERATORS
 from qtool.engine.steps import Builder
 from qtool.engine.view import Value

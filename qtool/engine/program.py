@@ -12,7 +12,8 @@ from qtool.engine.graph import Graph, Node
 from qtool.engine.importer import bodies_of, import_graph, spec_of
 from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
-from qtool.engine.rewrites import codes, fold, products, rows, transformer
+from qtool.engine.rewrites import codes, fold, low_bits, products, rows, transformer
+from qtool.engine.rewrites.blocks import BlockPacker, fuse_block_products
 from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op, standardise
 from qtool.engine.stage import SessionContext, Stage, Timing
 from qtool.graph.validate import all_nodes
@@ -22,9 +23,11 @@ from qtool.kernels import Backend
 class Program:
     """It keeps nothing of the model but packed weights and the constants that it still reads."""
 
-    def __init__(self, graph: Graph, context: SessionContext) -> None:
+    def __init__(
+        self, graph: Graph, context: SessionContext, packer: BlockPacker | None = None
+    ) -> None:
         with np.errstate(all="ignore"):
-            _rewrite(graph, context)
+            _rewrite(graph, context, packer or BlockPacker(context.backend))
         self._inputs, self._outputs = graph.inputs, graph.outputs
         made = {name for node in graph.nodes for name in node.outputs}
         self._borrowed = {name for name in graph.outputs if name not in made}
@@ -79,13 +82,15 @@ def find_products(graph: Graph, backend: Backend) -> None:
         products.fuse_products(graph)
 
 
-def _rewrite(graph: Graph, context: SessionContext) -> None:
+def _rewrite(graph: Graph, context: SessionContext, packer: BlockPacker) -> None:
     backend = context.backend
     fold.fold_constants(graph, backend)
     for node in graph.having("If", "Loop", "Scan"):
-        _open_bodies(graph, node, context)
+        _open_bodies(graph, node, context, packer)
     graph.tidy()
     find_products(graph, backend)
+    fuse_block_products(graph, packer)
+    low_bits.take_conversions(graph)
     codes.fuse_embeddings(graph)
     codes.raise_quantize(graph)
     codes.tabulate(graph)
@@ -101,7 +106,7 @@ def _rewrite(graph: Graph, context: SessionContext) -> None:
     products.pack_weights(graph, backend)
 
 
-def _open_bodies(graph: Graph, node: Node, context: SessionContext) -> None:
+def _open_bodies(graph: Graph, node: Node, context: SessionContext, packer: BlockPacker) -> None:
     """Take over a control-flow node whose bodies hold int8 layers, or work to be counted."""
     if node.origin is None or (node.op == "Scan" and graph.opset < 9):
         return
@@ -113,7 +118,7 @@ def _open_bodies(graph: Graph, node: Node, context: SessionContext) -> None:
         return
     bodies, attrs = {}, dict(node.attrs)
     for name, source in sources.items():
-        bodies[name] = Program(import_body(graph, node, source), context)
+        bodies[name] = Program(import_body(graph, node, source), context, packer)
         attrs["takes"] = [spec_of(value) for value in source.input]
         attrs["results"] = [spec_of(value) for value in source.output]
     captures = tuple(dict.fromkeys(name for body in bodies.values() for name in body.captures))

@@ -81,7 +81,8 @@ class Builder:
 
     def new(self, shape: Sequence[int], dtype: DTypeLike) -> View:
         sizes, dtype, shape = self.lowered.buffer_bytes, np.dtype(dtype), tuple(shape)
-        if min(shape, default=0) < 0 or not elementwise.is_plain(dtype):
+        storable = elementwise.is_plain(dtype) or dtype in elementwise.NIBBLES
+        if min(shape, default=0) < 0 or not storable:
             raise ValueError(f"it would give a {dtype} tensor of shape {list(shape)}")
         if (size := prod(shape)) > MAX_TENSOR_ELEMENTS:
             check_size(self.node_name, shape)

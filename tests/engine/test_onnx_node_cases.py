@@ -41,16 +41,19 @@ def feeds_of(case):
     return dict(zip(names, arrays(case.data_sets[0][0]), strict=True))
 
 
-INT8_CASES = [
+QUANTIZED_CASES = cases_of(
+    "quantizelinear dequantizelinear dynamicquantizelinear qlinearconv qlinearmatmul "
+    "matmulinteger convinteger"
+)
+INT8_CASES = [c for c in QUANTIZED_CASES if not re.search(r"e\dm\d|int(2|4|16)|blocked", c.name)]
+LOW_BIT_CASES = [
     case
-    for case in cases_of(
-        "quantizelinear dequantizelinear dynamicquantizelinear qlinearconv qlinearmatmul "
-        "matmulinteger convinteger"
-    )
-    if not re.search(r"e\dm\d|int(2|4|16)|blocked", case.name)
+    for case in (*QUANTIZED_CASES, *cases_of("cast castlike"))
+    if re.search("int4|blocked", case.name, re.IGNORECASE)
 ]
 FLOAT_CASES = cases_of(
-    """abs add and_ argmax attention batch_normalization ceil clip concat constantofshape cos
+    """abs add and_ argmax attention batch_normalization bitshift bitwiseand bitwiseor
+    ceil clip concat constantofshape cos
     cumsum depthtospace div elu equal erf exp expand flatten floor gather gatherelements
     gathernd gelu globalaveragepool greater hardsigmoid hardswish isnan layernormalization
     leakyrelu less log max min mish mod mul neg not_ or_ pad pow prelu rangeop reciprocal
@@ -83,6 +86,20 @@ def test_int8_operator(case, backend):
         kernels = kernels_of(session, feeds)
         assert "onnxruntime" not in kernels
         assert any(not kernel.startswith("numpy") for kernel in kernels)
+
+
+def test_every_low_bit_operator_has_cases():
+    operators = {case.name.split("_")[1] for case in LOW_BIT_CASES}
+    assert operators == {"cast", "castlike", "dequantizelinear", "quantizelinear"}
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+@pytest.mark.parametrize("case", LOW_BIT_CASES, ids=lambda case: case.name)
+def test_4_bit_or_blocked_operator(case, backend):
+    session, feeds = open_session(case.model, backend=backend), feeds_of(case)
+    (actual,), (expected,) = session.run(feeds).values(), arrays(case.data_sets[0][1])
+    assert (actual.dtype, actual.tolist()) == (expected.dtype, expected.tolist())
+    assert "onnxruntime" not in kernels_of(session, feeds)
 
 
 def lowerable_graph(case):

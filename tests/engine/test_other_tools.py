@@ -125,7 +125,7 @@ def test_an_attention_mask_of_ends_and_starts():
     compare(model, {"x": floats(2, 5, 8), "mask": np.int32([4, 5, 1, 0])})
 
 
-def test_an_island_does_not_round_the_input_of_4_bit_weights():
+def test_4_bit_weights_keep_a_float_input_below_accuracy_level_4():
     def product(level):
         return parse(
             f"""(float[3,32] x) => (float[] y) {{ y = com.microsoft.MatMulNBits <K = 32,
@@ -136,4 +136,5 @@ def test_an_island_does_not_round_the_input_of_4_bit_weights():
 
     feeds = {"x": floats(3, 32)}
     exact = oracle(product(1), feeds)["y"]
-    np.testing.assert_allclose(open_session(product(4)).run(feeds)["y"], exact, atol=1e-6)
+    for level in range(4):
+        np.testing.assert_allclose(open_session(product(level)).run(feeds)["y"], exact, atol=1e-6)

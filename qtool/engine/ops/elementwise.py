@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from qtool.engine.importer import dtype_of
@@ -13,10 +14,14 @@ from qtool.signature import Array
 Attributes = Mapping[str, Any]
 Function = Callable[..., Any]
 
+NIBBLES = (np.dtype(ml_dtypes.uint4), np.dtype(ml_dtypes.int4))
+
 UFUNCS: dict[str, np.ufunc] = {
     "Abs": np.abs,
     "Add": np.add,
     "And": np.logical_and,
+    "BitwiseAnd": np.bitwise_and,
+    "BitwiseOr": np.bitwise_or,
     "Ceil": np.ceil,
     "Equal": np.equal,
     "Floor": np.floor,
@@ -68,6 +73,7 @@ def _hard_sigmoid(attrs: Attributes, x: Array) -> Any:
 
 
 _ARITHMETIC: dict[str, Function] = {
+    "BitShift": lambda attrs, x, by: x << by if attrs.get("direction") == "LEFT" else x >> by,
     "Cast": lambda attrs, x: x.astype(cast_type(attrs)),
     "CastLike": lambda attrs, x, like: x.astype(like.dtype),
     "Clip": _clip,

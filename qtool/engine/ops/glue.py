@@ -123,7 +123,7 @@ def _extreme(dtype: np.dtype[Any], highest: bool) -> Any:
     return highest if dtype.kind == "b" else np.inf if highest else -np.inf
 
 
-def _into_out(function: Callable[..., Any]) -> Callable[..., Any]:
+def into_out(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*operands: Array, out: Array | None) -> Any:
         result = function(*operands)
         return result if out is None else np.copyto(out, result)
@@ -149,14 +149,14 @@ def _triangle(b: Builder, node: Node, x: Value, shift: Array | None = None) -> V
 
 @lowers("GatherND", accepts=lambda graph, node: not node.attrs.get("batch_dims"))
 def _gather_nd(b: Builder, node: Node, x: Value, indices: Value) -> Value:
-    return b.call(_into_out(lambda x, at: x[tuple(np.moveaxis(at, -1, 0))]), x, indices)
+    return b.call(into_out(lambda x, at: x[tuple(np.moveaxis(at, -1, 0))]), x, indices)
 
 
 @lowers("GatherElements")
 def _gather_elements(b: Builder, node: Node, x: Value, indices: Value) -> Value:
     axis = axis_in(x.ndim, node.attrs.get("axis", 0))
     part = tuple(slice(None if a == axis else size) for a, size in enumerate(indices.shape))
-    return b.call(_into_out(lambda x, at: np.take_along_axis(x[part], at, axis)), x, indices)
+    return b.call(into_out(lambda x, at: np.take_along_axis(x[part], at, axis)), x, indices)
 
 
 @lowers("ArgMax", accepts=lambda graph, node: not node.attrs.get("select_last_index"))

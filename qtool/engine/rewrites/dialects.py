@@ -25,7 +25,7 @@ def standardise(graph: Graph) -> None:
 
 
 def is_quantized_op(op_type: str) -> bool:
-    return op_type in _DIALECTS
+    return op_type in _DIALECTS or op_type == "MatMulNBits"
 
 
 def code_type(graph: Graph, codes: str, zero: str = "") -> np.dtype[Any] | None:
