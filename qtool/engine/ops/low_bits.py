@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from qtool.engine.graph import Node
@@ -27,18 +26,24 @@ def _spread(node: Node, x: Array, parameter: Array) -> Array:
     needed = tuple(-(-n // size) if a == axis else n for a, n in enumerate(x.shape))
     if parameter.shape != needed:
         raise ValueError(f"its blocks need {list(needed)} scales, not {list(parameter.shape)}")
-    return parameter.take(np.arange(x.shape[axis]) // size, axis)
+    return np.asarray(parameter.take(np.arange(x.shape[axis]) // size, axis))
+
+
+def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
+    if dtype in NIBBLES:
+        return (0, 15) if dtype.name == "uint4" else (-8, 7)
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 @lowers(TO_CODES)
 def _to_codes(b: Builder, node: Node, *operands: Any) -> Value:
     dtype = node.attrs["result"]
-    limits = ml_dtypes.iinfo(dtype)
+    low, high = _limits(dtype)
 
     def compute(x: Array, scale: Array, zero: Array | None = None) -> Array:
         codes = np.rint(x.astype(np.float32) / _spread(node, x, scale))
         codes = codes if zero is None else codes + _spread(node, x, zero)
-        return np.asarray(np.fmin(np.fmax(codes, limits.min), limits.max)).astype(dtype)
+        return np.asarray(np.fmin(np.fmax(codes, low), high)).astype(dtype)
 
     return b.call(into_out(compute), *(x for x in operands if x is not None))
 

@@ -96,7 +96,7 @@ class BlockGemm {
       const uint8_t* panel =
           weights_.data + (first + c) / kBlockPanelColumns * weights_.panel_bytes;
       for (size_t r = 0; r < rows; r += kBlockTileRows) {
-        one_panel(tile_at(r, worker), rows - r, weights_, panel, kFetchAhead,
+        one_panel(tile_at(r, worker), rows - r, weights_, panel,
                   at<float>(worker, totals_) + r * kStrip + c);
       }
     }

@@ -16,7 +16,8 @@ struct BlockRows {
 constexpr size_t kPanelVectors = kBlockPanelColumns / kLanes;
 static_assert(kStrip % kBlockPanelColumns == 0 && kPanelVectors % 2 == 0 && kUnit % kLanes == 0);
 
-// How far ahead of one row's reads the weights are fetched. Measured on AMD EPYC with AVX-512 VNNI.
+// How many bytes ahead the weights are fetched. On AMD EPYC with AVX-512 VNNI, one row was slower
+// with less and no faster with more.
 constexpr size_t kFetchAhead = 4096;
 
 constexpr int weight_offset(int bits) { return bits == 8 ? kByteOffset : 0; }
@@ -45,10 +46,9 @@ QTOOL_INLINE void read_unit(I (&quads)[4], const uint8_t* unit, size_t vector) {
 }
 
 // Writes N rows of `Across` vectors to `out`, whose rows are kStrip apart, from vector `first` on.
-// Meanwhile it fetches the memory that lies `ahead` of what it reads.
 template <int Bits, size_t N, size_t Across>
 QTOOL_NOINLINE void block_tile(BlockRows rows, const PackedBlocks& weights, const uint8_t* panel,
-                               size_t first, size_t ahead, float* out) {
+                               size_t first, float* out) {
   constexpr size_t kUnitBytes = kBlockPanelColumns * kUnit * Bits / 8;
   // A tall tile needs its registers for the integer sums, so its totals stay in `out`.
   constexpr bool kHeld = N <= 2;
@@ -64,8 +64,8 @@ QTOOL_NOINLINE void block_tile(BlockRows rows, const PackedBlocks& weights, cons
   for (size_t i = 0; i < N * Across; ++i) store(place(i), totals[i] = splat(0.f));
   for (size_t left = weights.padded_depth / kUnit; left > 0; rows.notes += N) {
     const uint8_t* scales = panel;
-    prefetch(uintptr_t(panel) + ahead);
-    if (scale_bytes + zero_bytes > 64) prefetch(uintptr_t(panel) + ahead + 64);
+    prefetch(uintptr_t(panel) + kFetchAhead);
+    if (scale_bytes + zero_bytes > 64) prefetch(uintptr_t(panel) + kFetchAhead + 64);
     panel += scale_bytes + zero_bytes;
     Sums sums[N * Across];
     if (zero_bytes) {
@@ -89,7 +89,7 @@ QTOOL_NOINLINE void block_tile(BlockRows rows, const PackedBlocks& weights, cons
       I quads[Across][4];
       QTOOL_UNROLL
       for (size_t line = 0; line < kUnitBytes; line += 64)
-        prefetch(uintptr_t(panel) + ahead + line);
+        prefetch(uintptr_t(panel) + kFetchAhead + line);
       QTOOL_UNROLL
       for (size_t j = 0; j < Across; ++j) read_unit<Bits>(quads[j], panel, first + j);
       QTOOL_UNROLL
@@ -125,11 +125,11 @@ QTOOL_NOINLINE void block_tile(BlockRows rows, const PackedBlocks& weights, cons
 // One row reads the whole width of the panel at once, so that its weights are a single stream.
 template <int Bits>
 void block_panel(BlockRows rows, size_t count, const PackedBlocks& weights, const uint8_t* panel,
-                 size_t ahead, float* out) {
+                 float* out) {
   with_count<kBlockTileRows>(count, [&](auto n) {
     constexpr size_t N = decltype(n)::value, kWide = N == 1 ? kPanelVectors : kBlockTileVectors;
     for (size_t first = 0; first < kPanelVectors; first += kWide) {
-      block_tile<Bits, N, kWide>(rows, weights, panel, first, ahead, out);
+      block_tile<Bits, N, kWide>(rows, weights, panel, first, out);
     }
   });
 }
