@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 
-import onnx_ir as ir
-
 from qtool import progress
 from qtool.data.dataset import Dataset
 from qtool.data.subsets import draw, group_count
@@ -21,7 +19,7 @@ from qtool.evaluation.runners import is_dynamic, open_engine, runners_to_judge
 from qtool.graph.load import ModelFile
 from qtool.measure.error import MAX_SQNR_DB
 from qtool.notices import warn
-from qtool.quantization.emit import emit
+from qtool.quantization.blocks.planner import BlockPlanner
 from qtool.quantization.plan import Plan
 from qtool.quantization.planner import Decisions, Planner
 from qtool.quantization.search.choices import Cost
@@ -93,23 +91,31 @@ def is_budget(gates: Gates) -> bool:
 
 
 def sought(gates: Gates, default: Attempt) -> Gates:
-    """The budget, or without one the default's own aim. To miss that aim fails no gate."""
-    aim = None if default.measured.lowest_sqnr_db is None else AIMED_SQNR_DB
+    """The budget, or without one the default's own aim. To miss that aim fails no gate.
+
+    Blocks have no such aim, since their default is set by its size.
+    """
+    has_blocks = any(x.treatment.endswith("_blocks") for x in default.quantization.layers)
+    aim = None if has_blocks or default.measured.lowest_sqnr_db is None else AIMED_SQNR_DB
     return gates if is_budget(gates) else Gates(min_sqnr=aim, allow_collapse=gates.allow_collapse)
 
 
 def limits_of(gates: Gates, attempt: Attempt, rung: Rung, whole: Cost) -> Limits:
     """The gates on size and on the int8 share, given what this rung's model turned out to have."""
-    limits, models = Limits(), attempt.measured.models
-    if gates.size:
-        allowed = gates.size.amount * (1 if gates.size.in_bytes else models.float.size_bytes)
-        spare = allowed * _SIZE_MARGIN - models.quantized.size_bytes
-        limits = replace(limits, bytes=rung.cost.bytes + spare / whole.bytes)
+    models = attempt.measured.models
+    limits = size_limits(gates, models.float.size_bytes, models.quantized.size_bytes, rung, whole)
     if gates.int8_share is not None:
         share = max(attempt.measured.coverage.int8_mac_fraction, 1e-9)
         kept = gates.int8_share * max(1 - rung.cost.float_macs, 1e-9) / share
         limits = replace(limits, float_macs=1 - kept)
     return limits
+
+
+def size_limits(gates: Gates, float_bytes: int, rung_bytes: int, rung: Rung, whole: Cost) -> Limits:
+    if not gates.size:
+        return Limits()
+    allowed = gates.size.amount * (1 if gates.size.in_bytes else float_bytes)
+    return Limits(bytes=rung.cost.bytes + (allowed * _SIZE_MARGIN - rung_bytes) / whole.bytes)
 
 
 def summarise(gates: Gates, default: Attempt, final: Attempt, samples_searched: int) -> Budget:
@@ -132,7 +138,7 @@ class BudgetSearch:
     """Tries rungs of the planner's ladder, from the default's upward."""
 
     file: ModelFile
-    planner: Planner
+    planner: Planner | BlockPlanner
     start: Rung
     limits: Limits
     options: EvalOptions
@@ -140,8 +146,8 @@ class BudgetSearch:
     gates: Gates
     """Those that are `sought`."""
     seed: int
-    stage: Callable[[ir.Model], AbstractContextManager[ModelFile]]
-    """Gives a model a file for a while."""
+    stage: Callable[[Plan], AbstractContextManager[ModelFile]]
+    """Gives a plan's model its files for a while."""
 
     def run(self, default: Attempt, judged_on: Dataset, spare: Dataset | None) -> Found | None:
         """`default` failed on `judged_on`. `spare` holds other samples, used for calibration."""
@@ -158,7 +164,7 @@ class BudgetSearch:
 
         def holds(rung: Rung) -> bool:
             plan = self.planner.plan(self._decisions(rung))
-            with self.stage(emit(self.planner.context, plan)) as staged:
+            with self.stage(plan) as staged:
                 trial = self._try(comparison, staged)
             needs = zip(trial.gates, leads, strict=True)
             is_safe = all(gate.margin >= _safety(gate, lead) for gate, lead in needs)
@@ -248,6 +254,8 @@ class BudgetSearch:
         ]
 
     def _sensitivities(self, dataset: Dataset) -> list[Sensitivity]:
+        if isinstance(self.planner, BlockPlanner):
+            return []
         if len(self.planner.context.layers) > _MOST_SIMULATED and not is_budget(self.demanded):
             return []
         plan = self.planner.plan(self.planner.decisions(self.start))

@@ -6,6 +6,7 @@ from typing import Any
 
 from qtool.api.data import open_data_for
 from qtool.api.inputs import named_files
+from qtool.api.models import open_for
 from qtool.api.options import CalibrateOptions
 from qtool.calibration.file import write_calibration
 from qtool.calibration.record import Calibration
@@ -16,8 +17,8 @@ from qtool.data.shares import shares_of
 from qtool.data.sources import DataSource
 from qtool.errors import QtoolError
 from qtool.files import StrPath, check_output
-from qtool.graph.load import ModelFile, load_model
-from qtool.graph.normalise import normalise
+from qtool.generation.view import calibrated_graph
+from qtool.graph.load import ModelFile
 from qtool.options import gather
 
 
@@ -30,7 +31,7 @@ def calibrate(
     data, counted from 1. `qtool.quantize` takes the result as `calibration`.
     """
     running, data_options = gather(options, CalibrateOptions, DataOptions)
-    file, shard = load_model(model), running.shard
+    file, shard = open_for(model, data, data_options), running.shard
     dataset = open_data_for(file, data, data_options, running, with_labels=False, split="train")
     if output is not None:
         check_output(
@@ -38,7 +39,15 @@ def calibrate(
         )
     share = None if shard is None else _shard_of(dataset, file, *shard)
     with passes.open_cluster(running) as workers:
-        calibration = passes.collect(workers, file, normalise(file), dataset, running, share)
+        calibration = passes.collect(
+            workers,
+            file,
+            calibrated_graph(file),
+            dataset,
+            running,
+            share,
+            with_correlations=running.weights == "int4",
+        )
     if shard not in (None, (1, 1)):
         calibration.parts = [replace(part, shard=shard) for part in calibration.parts]
     else:

@@ -48,7 +48,9 @@ def open_data_for(
         split=split,
         known=known | own if known else own,
         stated=stated_by(file),
-        probes=Probes(prober.run, prober.imputes if may_impute else None),
+        probes=Probes()
+        if file.generates
+        else Probes(prober.run, prober.imputes if may_impute else None),
     )
 
 
@@ -57,6 +59,7 @@ def stated_by(file: ModelFile) -> Stated:
         SideFiles.of_model(file.path),
         class_labels(file.model),
         Ultralytics.of(file.model.metadata_props),
+        file.generates,
     )
 
 

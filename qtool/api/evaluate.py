@@ -11,12 +11,14 @@ from pydantic import PlainValidator
 from qtool import notices
 from qtool.api.data import conventions_in, open_data_for
 from qtool.api.inputs import named_files
+from qtool.api.models import open_for
 from qtool.api.options import ReportOptions
 from qtool.calibration.digest import Sketch, is_held_out, overlap_with_record
 from qtool.cluster import passes
 from qtool.data.dataset import Dataset
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource
+from qtool.errors import QtoolError
 from qtool.evaluation.compare import compare
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.layers.analysis import LayerAnalysis
@@ -25,7 +27,8 @@ from qtool.evaluation.options import EvalOptions, Gates, LayerOptions
 from qtool.evaluation.results import MeasuredOn
 from qtool.evaluation.runners import check_pair
 from qtool.files import StrPath
-from qtool.graph.load import ModelFile, load_model
+from qtool.generation.model import open_like
+from qtool.graph.load import ModelFile
 from qtool.graph.normalise import normalise
 from qtool.options import gather
 from qtool.report.build import build_report
@@ -52,9 +55,18 @@ def evaluate(
         {**options, "report": report}, DataOptions, EvalOptions, Gates, LayerOptions, ReportOptions
     )
     started = time.monotonic()
-    reference, quantized = load_model(float_model), load_model(quantized_model)
+    reference = open_for(float_model, data, data_options)
+    quantized = open_like(reference, quantized_model)
     check_pair(reference, quantized)
     quantization = _recorded_in(quantized)
+    planned = quantization.layers if quantization else []
+    if layer_options.layers and (
+        reference.generates or any(x.treatment.endswith("_blocks") for x in planned)
+    ):
+        raise QtoolError(
+            "--layers cannot analyse a generative model or weights in blocks. Leave it out: the "
+            "report of `qtool quantize` lists what each of those layers costs."
+        )
     if running.eval_samples is not None:
         data_options = replace(data_options, samples=running.eval_samples)
     dataset = open_data_for(reference, data, data_options, running, known=conventions_in(quantized))

@@ -10,8 +10,9 @@ from qtool.api.suggest import Suggestion, image_layout, suggest
 from qtool.data.conform import is_attention_mask
 from qtool.errors import QtoolError
 from qtool.evaluation.portability import Finding, portability, saturating_channels
+from qtool.generation.model import open_model
 from qtool.graph import ort_fusion
-from qtool.graph.load import ModelFile, load_model, tensors_of
+from qtool.graph.load import ModelFile, tensors_of
 from qtool.graph.operators import COUNTED_OPS, INTEGER_OPS
 from qtool.graph.passes.flatten import inline_functions
 from qtool.notices import warn
@@ -78,20 +79,21 @@ class Inspection:
 
 
 def inspect(path: Path, resources: Resources = ALL_CORES) -> Inspection:
-    file = load_model(path)
+    file = open_model(path)
     needs_feeds = _lacks_batch_axis(file.inputs)
-    nodes = inline_functions(file.model.clone()).graph.all_nodes()
-    operators = Counter(node.op_type for node in nodes)
-    layers = _layers(file, resources) if file.is_quantized else []
+    graphs = (inline_functions(part.model.clone()).graph for part in file.parts)
+    operators = Counter(node.op_type for graph in graphs for node in graph.all_nodes())
+    layers = [x for part in file.parts if part.is_quantized for x in _layers(part, resources)]
     saturating = [layer.name for layer in layers if layer.saturating_channels]
+    ports = file if file.folder else file.parts[0]  # a file may also be given whole calls
     return Inspection(
         path=str(path),
         size_bytes=file.size_bytes,
-        parameters=sum(tensor.size for tensor in tensors_of(file.model)),
+        parameters=sum(x.size for part in file.parts for x in tensors_of(part.model)),
         opset=file.model.opset_imports.get(""),
         is_quantized=file.is_quantized,
-        inputs=[_port(spec, _layout(spec, needs_feeds)) for spec in file.inputs],
-        outputs=[_port(spec) for spec in file.outputs],
+        inputs=[_port(spec, _layout(spec, needs_feeds)) for spec in ports.inputs],
+        outputs=[_port(spec) for spec in ports.outputs],
         needs_feeds=needs_feeds,
         suggestion=None if file.is_fully_quantized else suggest(file, needs_feeds),
         operators=dict(operators.most_common()),

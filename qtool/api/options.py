@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from qtool.evaluation.options import ClusterOptions, EngineOptions, Runtime
 from qtool.options import Options, option
@@ -14,6 +15,9 @@ class CalibrateOptions(ClusterOptions):
         "Read only part I of N, from 1/N to N/N. `qtool merge` joins the results.",
         "I/N",
         separators="/",
+    )
+    weights: Literal["int8", "int4"] = option(
+        "int8", "int4 also measures what `quantize --weights int4` rounds by."
     )
 
 

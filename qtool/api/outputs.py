@@ -4,7 +4,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -50,7 +50,12 @@ def open_outputs(model: ModelFile, paths: Destinations) -> "Outputs":
         )
     if model.folder and paths.output.suffix.lower() != ".onnx":
         return _FolderOutputs(model, model.folder, paths)
-    return _FileOutputs(paths)
+    if len(model.parts) > 1:
+        raise QtoolError(
+            f"The model in {model.folder} has {len(model.parts)} files, so the output must be a "
+            f"folder. Write -o {paths.output.with_suffix('')}."
+        )
+    return _FileOutputs(model, paths)
 
 
 class Outputs(ABC):
@@ -63,8 +68,8 @@ class Outputs(ABC):
         self._beside = [*self._reports, *filter(None, [paths.plan])]
 
     @abstractmethod
-    def staged(self, model: ir.Model) -> AbstractContextManager[ModelFile]:
-        """Gives a model a file for a while."""
+    def staged(self, parts: Iterator[ir.Model]) -> AbstractContextManager[ModelFile]:
+        """Gives a model its files for a while. The parts come in the float model's order."""
 
     @abstractmethod
     def _move(self, staged: ModelFile, target: Path, others: dict[Path, Path]) -> None:
@@ -94,8 +99,8 @@ class Outputs(ABC):
 
 
 class _FileOutputs(Outputs):
-    def __init__(self, paths: Destinations) -> None:
-        model = paths.output
+    def __init__(self, original: ModelFile, paths: Destinations) -> None:
+        model, self._open = paths.output, original.opener
         check_outputs([model])
         stem = model.stem if model.suffix.lower() == ".onnx" else model.name
         super().__init__(paths, stem, f"{stem}.rejected.onnx")
@@ -103,11 +108,10 @@ class _FileOutputs(Outputs):
         check_report_paths(paths.reports, ())
 
     @contextmanager
-    def staged(self, model: ir.Model) -> Iterator[ModelFile]:
+    def staged(self, parts: Iterator[ir.Model]) -> Iterator[ModelFile]:
         with scratch_folder(self._model) as folder:
-            save_model(model, folder / self._model.name)
-            del model
-            yield load_model(folder / self._model.name)
+            save_model(next(parts), folder / self._model.name)
+            yield self._open(folder / self._model.name)
 
     def _move(self, staged: ModelFile, target: Path, others: dict[Path, Path]) -> None:
         # A data file is named after its content and goes first, so no model is beside a wrong one.
@@ -146,9 +150,11 @@ class _FolderOutputs(Outputs):
         if place_of(source).is_relative_to(place_of(folder)):
             raise QtoolError(f"The output {folder} holds the float model. Name a new folder.")
         super().__init__(paths, folder.name, f"{folder.name}.rejected")
-        self._source, self._name = source, model.path.relative_to(source).as_posix()
-        data = model.files[1:]
-        self._data_name = data[0].name if len(data) == 1 else f"{model.path.name}_data"
+        self._source, self._open = source, model.opener
+        self._data_names = {
+            part.path.relative_to(source).as_posix(): _data_name(part, model)
+            for part in model.parts
+        }
         folders = [folder, self._rejected]
         self._copied = side_files(source, [model], [*paths.samples, *folders, *self._beside])
         for path in self._beside:
@@ -163,13 +169,13 @@ class _FolderOutputs(Outputs):
         check_report_paths(paths.reports, ())
 
     @contextmanager
-    def staged(self, model: ir.Model) -> Iterator[ModelFile]:
+    def staged(self, parts: Iterator[ir.Model]) -> Iterator[ModelFile]:
         with scratch_folder(self._model) as scratch:
-            path = scratch / "new" / self._name
-            path.parent.mkdir(parents=True)
-            save_model(model, path, self._data_name)
-            del model
-            yield load_model(scratch / "new")
+            folder = scratch / "new"
+            for name, data_name in self._data_names.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                save_model(next(parts), folder / name, data_name)
+            yield replace(self._open(folder / next(iter(self._data_names))), folder=folder)
 
     def _move(self, staged: ModelFile, target: Path, others: dict[Path, Path]) -> None:
         assert staged.folder is not None
@@ -180,4 +186,11 @@ class _FolderOutputs(Outputs):
         replace_folder(target, staged.folder, self._check, others)
 
     def _check(self, folder: Path) -> list[Path]:
-        return check_replaceable(folder, [self._name], self._copied)
+        return check_replaceable(folder, self._data_names, self._copied)
+
+
+def _data_name(part: ModelFile, model: ModelFile) -> str:
+    """The name that the part's data file had, if it had one to itself."""
+    data = part.files[1:]
+    is_own = len(data) == 1 and sum(data[0] in other.files for other in model.parts) == 1
+    return data[0].name if is_own else f"{part.path.name}_data"

@@ -4,22 +4,33 @@ import gc
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qtool import notices
-from qtool.api.budget import Attempt, BudgetSearch, Found, is_budget, limits_of, sought, summarise
+from qtool.api.budget import (
+    Attempt,
+    BudgetSearch,
+    Found,
+    is_budget,
+    limits_of,
+    size_limits,
+    sought,
+    summarise,
+)
 from qtool.api.describe import describe
+from qtool.api.models import open_for
 from qtool.api.options import ReportOptions
 from qtool.api.outputs import Destinations, open_outputs
 from qtool.api.request import (
     QuantizeRequest,
-    given_calibration,
+    check_given,
     input_files,
     is_unseen,
     open_data,
+    read_given,
     sample_files,
 )
 from qtool.api.verify import check_is_useful, verify
@@ -34,9 +45,12 @@ from qtool.evaluation.compare import compare, unmeasured
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.files import StrPath
-from qtool.graph import normalise
+from qtool.generation.model import GenerativeModel
+from qtool.generation.view import calibrated_graph
 from qtool.graph.load import ModelFile, load_model
 from qtool.options import gather
+from qtool.quantization.blocks.parts import Parts
+from qtool.quantization.blocks.planner import BlockPlanner
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit import emit
 from qtool.quantization.options import PlanOptions, QuantizeOptions
@@ -70,7 +84,7 @@ def quantize(
     report: StrPath | Sequence[StrPath] = (),
     **options: Any,
 ) -> Report:
-    """Write an int8 model to `output` and its reports beside it, as `qtool quantize` does.
+    """Write a quantized model to `output` and its reports beside it, as `qtool quantize` does.
 
     If `model` is a folder, `output` is one too, unless its name ends in `.onnx`.
 
@@ -125,13 +139,14 @@ class _Job:
         self.saved = None if replayed is None else read_plan(replayed)
         if self.saved:
             request = replace(request, options=self.saved.options_under(request.explicit))
-        self.request, self.file = request, load_model(request.model)
-        self.context = PlanningContext(normalise.normalise(self.file), None, request.options)
+        given = None if request.calibration is None else read_given(request.calibration)
+        self.request, self.file = request, _open(request, given)
+        self.context = PlanningContext(calibrated_graph(self.file), None, request.options)
         if self.saved:
             self.saved = self.saved.fitted_to(self.context)
         check_options(self.context)
-        if request.calibration is not None:
-            self.context.calibration = given_calibration(request.calibration, self.file)
+        if given is not None:
+            self.context.calibration = check_given(given, request.calibration, self.file)
         datasets = open_data(request, self.file, self.context.calibration)
         self.data, self._scored, self.held_out = datasets
         self._judged_on = self.held_out or self._scored
@@ -150,17 +165,25 @@ class _Job:
             Comparison(self.file, self._judged_on, request.eval_options, request.gates)
         if request.calibration is None and self.data is not None:
             self.context.calibration = passes.collect(
-                cluster, self.file, self.context.model, self.data, request.eval_options
+                cluster,
+                self.file,
+                self.context.model,
+                self.data,
+                request.eval_options,
+                with_correlations=request.options.weights == "int4",
             )
             self.context.calibration.check_is_varied()
         self._is_unseen = is_unseen(self.held_out, self.data, self.context.calibration)
         self.may_search = request.plan_options.search and self.saved is None
-        self.planner = Planner(self.context, self.saved.overrides if self.saved else None)
+        self._parts = (
+            Parts(self.file, self.context) if isinstance(self.file, GenerativeModel) else None
+        )
+        self.planner = self._new_planner()
 
     @contextmanager
     def default(self) -> Iterator[tuple[Rung, Plan, Attempt]]:
         """Made again more cheaply if it is too large, or has too little of its work in int8."""
-        rung = self.planner.default()
+        rung = self._first_rung()
         for fittings_left in range(_MOST_FITTINGS * self.may_search, -1, -1):
             decisions = self.planner.decisions(rung)
             if self.saved and self.saved.prices:
@@ -179,9 +202,11 @@ class _Job:
         check_is_useful(plan, self.file)
         if self.saved:
             self.saved.check_followed(self.context, plan)
-        with self.outputs.staged(emit(self.context, plan)) as staged:
+        with self._staged(plan) as staged:
             if self.file.size_bytes > LARGE_MODEL_BYTES:  # make room for running both models
                 plan.drop_weights()
+                if isinstance(self.planner, BlockPlanner):
+                    self.planner.forget_weights()
                 gc.collect()
             verify(staged, self.request, self.file, self._judged_on)
             yield plan, staged
@@ -223,7 +248,7 @@ class _Job:
             demanded=request.gates,
             gates=gates,
             seed=request.data_options.seed,
-            stage=self.outputs.staged,
+            stage=self._staged,
         )
         return search.run(default, self._judged_on, self._scored if self._is_unseen else None)
 
@@ -254,18 +279,44 @@ class _Job:
         return report
 
     def _limits(self, attempt: Attempt, rung: Rung) -> Limits:
-        return limits_of(self.request.gates, attempt, rung, self.planner.costs.whole)
+        return limits_of(self.request.gates, attempt, rung, self.planner.whole)
+
+    def _new_planner(self) -> Planner | BlockPlanner:
+        saved = self.saved.overrides if self.saved else None
+        if self._parts or self.request.options.weights == "int4":
+            return BlockPlanner(
+                self.context, saved, self._parts.files_holding if self._parts else None
+            )
+        return Planner(self.context, saved)
+
+    def _first_rung(self) -> Rung:
+        """Blocks are slow to round, so they are fitted to --max-size with their codes left out."""
+        planner, gates, rung = self.planner, self.request.gates, self.planner.default()
+        if isinstance(planner, BlockPlanner) and gates.size and self.may_search:
+            for _ in range(_MOST_FITTINGS):
+                with self._staged(
+                    planner.plan(planner.decisions(rung), with_weights=False)
+                ) as staged:
+                    sizes = self.file.size_bytes, staged.size_bytes
+                rung = planner.default(size_limits(gates, *sizes, rung, planner.whole))
+        return rung
+
+    def _staged(self, plan: Plan) -> AbstractContextManager[ModelFile]:
+        whole = map(emit, [self.context], [plan])  # lazily, so that nothing here holds the model
+        return self.outputs.staged(self._parts.models(plan) if self._parts else whole)
 
     def _plan(self, decisions: Decisions) -> Plan:
         plan = self.planner.plan(decisions)
-        if self.request.options.effort != "high" or self.data is None:
+        is_refined = self.request.options.effort == "high" and isinstance(self.planner, Planner)
+        if not is_refined or self.data is None:
             return plan
         samples, options = spread(self.data, HIGH_EFFORT_SAMPLES), self.request.eval_options
         return refine(self.context, plan, samples, options.on("cpu"))
 
     def _local_sqnrs(self, plan: Plan) -> dict[str, float | None]:
         dataset = self.data or self.held_out
-        if dataset is None or self.file.size_bytes > LARGE_MODEL_BYTES:
+        is_large = self.file.size_bytes > LARGE_MODEL_BYTES
+        if dataset is None or is_large or isinstance(self.planner, BlockPlanner):
             return {}
         try:
             resources = self.request.eval_options.on("cpu")
@@ -277,9 +328,18 @@ class _Job:
 
 def preview(file: ModelFile) -> Plan:
     """What `quantize` would do with no data, for `qtool inspect`."""
-    return make_plan(
-        PlanningContext(normalise.normalise(file), None, QuantizeOptions()), with_weights=False
-    )
+    context = PlanningContext(calibrated_graph(file), None, QuantizeOptions())
+    if not file.generates:
+        return make_plan(context, with_weights=False)
+    planner = BlockPlanner(context, None, lambda weight: 1)
+    return planner.plan(planner.decisions(planner.default()), with_weights=False)
+
+
+def _open(request: QuantizeRequest, calibration: Calibration | None) -> ModelFile:
+    if calibration is not None and not calibration.generative:
+        return load_model(request.model)
+    data = request.eval_data if request.data is None else request.data
+    return open_for(request.model, data, request.data_options, request.options)
 
 
 def _paths(request: QuantizeRequest) -> dict[str, str]:

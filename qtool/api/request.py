@@ -95,13 +95,21 @@ def input_files(request: QuantizeRequest, file: ModelFile, *datasets: Dataset | 
     ]
 
 
-def given_calibration(given: StrPath | Calibration, file: ModelFile) -> Calibration:
-    name = "The calibration" if isinstance(given, Calibration) else os.fspath(given)
-    calibration = given if isinstance(given, Calibration) else read_calibration(Path(given))
+def read_given(given: StrPath | Calibration) -> Calibration:
+    return given if isinstance(given, Calibration) else read_calibration(Path(given))
+
+
+def check_given(calibration: Calibration, given: object, file: ModelFile) -> Calibration:
+    name = os.fspath(given) if isinstance(given, str | os.PathLike) else "The calibration"
     if calibration.model_sha256 != file.sha256:
         raise QtoolError(
             f"{name} was made for another model than {file.path}, or for an earlier export of it. "
             "Run `qtool calibrate` on this one."
+        )
+    if calibration.generative != bool(file.generates):
+        raise QtoolError(
+            f"{name} was made from text, and serves only the default formats of a generative "
+            "model. Leave out the options that change them, and give any further data as text."
         )
     calibration.warn_of_missing_shards()
     calibration.check_is_varied()

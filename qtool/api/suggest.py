@@ -50,6 +50,9 @@ def _data_for(file: ModelFile, stated: Stated, needs_feeds: bool) -> tuple[str, 
         return _for_images(file, stated, has_preprocessor)
     if "input_ids" in names:
         tokenizer = [] if stated_tokenizer(stated.side_files) else ["--tokenizer", "tokenizer.json"]
+        if file.generates == "continuation":
+            what = "Running text, or a JSON Lines or Parquet file with a column called messages."
+            return what, ["--data", "corpus.txt", *tokenizer]
         return f"A CSV, JSON Lines or Parquet file with {_text_columns(file)}.", [
             *("--data", "texts.csv"),
             *tokenizer,

@@ -9,7 +9,9 @@ from qtool.graph.load import ModelFile
 from qtool.graph.save import open_in_ort
 from qtool.notices import warn
 from qtool.quantization.plan import Plan
+from qtool.resources import Resources
 from qtool.runtime import OrtSession
+from qtool.signature import Feeds
 
 
 def check_is_useful(plan: Plan, file: ModelFile) -> None:
@@ -26,11 +28,20 @@ def verify(
     staged: ModelFile, request: QuantizeRequest, file: ModelFile, data: Dataset | None
 ) -> None:
     """Never hand over a file that ONNX's checker or stock ONNX Runtime refuses."""
-    resources = request.eval_options.on("cpu")
+    feeds = None
+    if data is not None and request.options.input_type == "float" and not file.generates:
+        feeds = next(data.subset([0]).batches(1)).feeds
+    for part, original in zip(staged.parts, file.parts, strict=True):
+        _verify_part(part, original, feeds, request.eval_options.on("cpu"))
+
+
+def _verify_part(
+    staged: ModelFile, file: ModelFile, feeds: Feeds | None, resources: Resources
+) -> None:
     try:
         session = OrtSession(staged.path, what="the quantized model", resources=resources)
-        if data is not None and request.options.input_type == "float":
-            session.run(next(data.subset([0]).batches(1)).feeds)
+        if feeds is not None:
+            session.run(feeds)
     except QtoolError as error:
         open_in_ort(file.model, what=str(file.path), resources=resources)
         raise RuntimeError(f"The float model loads, but {error}") from error

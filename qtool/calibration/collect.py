@@ -12,7 +12,7 @@ from qtool import progress
 from qtool.calibration.digest import DIGEST_MODULUS, Sketch, feeds_hash, sample_hashes, shortened
 from qtool.calibration.probe import Probe
 from qtool.calibration.record import Calibration, Part
-from qtool.calibration.sites import Site, find_sites
+from qtool.calibration.sites import Site, block_sites, find_sites
 from qtool.calibration.statistics import TensorStatistics
 from qtool.calibration.tokens import limit_loud_tokens, peaks_name, row_peaks, typical_name
 from qtool.data.dataset import Batch, Dataset
@@ -31,8 +31,11 @@ _SMALL_MODEL_BYTES, _SMALL_CALL_BYTES = 1 << 30, 1 << 27
 class Collector:
     """Calibrates one normalised model, on as many data sets as it is given."""
 
-    def __init__(self, model: ir.Model, model_sha256: str, resources: Resources) -> None:
-        sites = find_sites(model, find_layers(model))
+    def __init__(
+        self, model: ir.Model, model_sha256: str, resources: Resources, *, generates: bool = False
+    ) -> None:
+        layers, self._generates = find_layers(model), generates
+        sites = block_sites(layers) if generates else find_sites(model, layers)
         self._sites = {str(value.name): site for value, site in sites.items()}
         self._new_probe = partial(Probe, model, sites)
         self._model_sha256, self._threads = model_sha256, resources.threads or available_cpus()
@@ -42,7 +45,7 @@ class Collector:
         self._probe = self._new_probe(replace(resources, threads=self._threads // self._lanes))
 
     def collect(self, dataset: Dataset) -> Calibration:
-        calibration = Calibration(self._model_sha256)
+        calibration = Calibration(self._model_sha256, generative=self._generates)
         digest, fills = 0, set[str | None]()
         running: deque[Future[int]] = deque()
         with (
@@ -52,10 +55,11 @@ class Collector:
         ):
             # One sample a call: results then cannot depend on how the data is split.
             for index, batch in enumerate(dataset.batches(1)):
-                digest = (digest + feeds_hash(batch.feeds)) % DIGEST_MODULUS
-                calibration.sketch |= Sketch.of(map(shortened, sample_hashes(batch)))
+                given = batch if batch.given is None else Batch(batch.given, batch.names)
+                digest = (digest + feeds_hash(given.feeds)) % DIGEST_MODULUS
+                calibration.sketch |= Sketch.of(map(shortened, sample_hashes(given)))
                 if len(fills) < 2:
-                    fills.add(_fill_of(batch))
+                    fills.add(_fill_of(given))
                 observe = partial(_observe, calibration, batch)
                 running.append(lanes.submit(self._take, batch, observe, counters, [*running]))
                 while len(running) >= (self._lanes if index else 1):
@@ -105,7 +109,7 @@ def _observe(
 
     for x in arrays:
         real = batch.real_tokens(x, site.axis)
-        observed(name, x, real)
+        observed(name, x, limit_loud_tokens(real) if site.only_typical else real)
         if site.uneven_tokens:
             real = limit_loud_tokens(real)
             observed(typical_name(name), x, real)

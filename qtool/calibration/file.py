@@ -1,4 +1,4 @@
-"""The calibration file: a zip of one JSON header and six `.npy` arrays. See docs/formats.md."""
+"""The calibration file: a zip of one JSON header and a few arrays. See docs/formats.md."""
 
 import json
 import math
@@ -9,7 +9,8 @@ from typing import Annotated, Any, Final, Literal
 import numpy as np
 from pydantic import BaseModel, Field, PositiveInt
 
-from qtool.calibration import exact_sum
+from qtool.calibration import correlations, exact_sum
+from qtool.calibration.correlations import Correlations, Entry, moments_in
 from qtool.calibration.digest import DIGEST_MODULUS, Sketch, shortened
 from qtool.calibration.exact_sum import LIMBS
 from qtool.calibration.record import Calibration, Part
@@ -31,6 +32,7 @@ _SUM_TOLERANCE, _UNDERFLOW = 0.05, 1e-18
 _NPY_HEADER_BYTES = 1024
 _CALL_HASH_SHIFT = 204  # version 1 kept the top 52 bits
 _SENSITIVITIES = "sensitivities"
+_CORRELATIONS = "correlations.bin"
 _Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -59,6 +61,11 @@ class _Measured(BaseModel):
     entries: list[_SensitivityEntry] = []
 
 
+class _CorrelationEntry(BaseModel):
+    channels: int = Field(gt=0, le=correlations.MAX_CHANNELS)
+    rows: PositiveInt
+
+
 class _Header(BaseModel):
     format: Literal["qtool-calibration"]
     version: Literal[2]
@@ -69,6 +76,8 @@ class _Header(BaseModel):
     conventions: Conventions = Conventions()
     tensors: dict[str, _TensorEntry]
     sensitivities: _Measured = _Measured()
+    correlations: dict[str, _CorrelationEntry] = {}
+    generative: bool = False
 
 
 def write_calibration(calibration: Calibration, path: Path) -> None:
@@ -95,6 +104,11 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
             )
             for name, s in tensors.items()
         },
+        correlations={
+            name: _CorrelationEntry(channels=entry.channels, rows=entry.rows)
+            for name, entry in sorted(calibration.correlations.entries.items())
+        },
+        generative=calibration.generative,
         sensitivities=_Measured(
             samples=measured.samples,
             outputs=measured.outputs,
@@ -117,6 +131,9 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
                 own = (getattr(statistics, name) for statistics in tensors.values())
                 for part in effects.values() if name == _SENSITIVITIES else own:
                     member.write(part.astype(dtype, copy=False).tobytes())
+        if header.correlations:
+            with archive.open(_CORRELATIONS, "w", force_zip64=True) as member:
+                member.writelines(calibration.correlations.contents())
 
 
 def read_calibration(path: Path) -> Calibration:
@@ -125,7 +142,9 @@ def read_calibration(path: Path) -> Calibration:
             check_expansion(path, archive.infolist(), "Make it again with `qtool calibrate`.")
             header = _read_header(archive, path)
             arrays = {name: _read(archive, name, *form) for name, form in _layout(header).items()}
-        return _assemble(header, arrays)
+            calibration = _assemble(header, arrays)
+            calibration.correlations = _read_correlations(archive, header)
+        return calibration
     except QtoolError:
         raise
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
@@ -195,6 +214,20 @@ def _read(archive: zipfile.ZipFile, name: str, dtype: str, shape: tuple[int, ...
     return array
 
 
+def _read_correlations(archive: zipfile.ZipFile, header: _Header) -> Correlations:
+    found = Correlations()
+    if header.correlations:
+        with archive.open(_CORRELATIONS) as member:
+            for name, listed in header.correlations.items():
+                entry = Entry(listed.channels, listed.rows)
+                content = member.read(entry.size)
+                moments = moments_in(content, entry.channels)
+                if len(content) < entry.size or not (np.abs(moments) < _LARGEST).all():
+                    raise ValueError(f"the correlations of {name!r} are impossible")
+                found.add(name, entry, content)
+    return found
+
+
 def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
     parts = [Part(part.samples, int(part.digest, 16), part.shard) for part in header.parts]
     shards = [part.shard for part in parts if part.shard]
@@ -202,7 +235,7 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
         len(set(shards)) == len(parts) and all(1 <= i <= n == shards[0][1] for i, n in shards)
     ):
         raise ValueError("its shards do not belong together")
-    calibration = Calibration(header.model_sha256, parts)
+    calibration = Calibration(header.model_sha256, parts, generative=header.generative)
     calibration.sketch, calibration.fill = Sketch.from_text(header.sketch), header.fill
     calibration.conventions, start = header.conventions, 0
     if _SENSITIVITIES in arrays:

@@ -22,7 +22,7 @@ _PREPACKING_LIMIT_BYTES = 1 << 30  # ONNX Runtime's packed weights are a second 
 
 
 class Probe:
-    """A copy of a model with more outputs. Sites are named by their tensors."""
+    """A copy of a model whose outputs are its sites. Sites are named by their tensors."""
 
     def __init__(
         self, model: ir.Model, sites: Mapping[ir.Value, Site], resources: Resources = ALL_CORES
@@ -44,6 +44,8 @@ class Probe:
                 outlet.type, outlet.shape = _FLOATS, None
                 copy.graph.outputs.append(outlet)
             self._taps[str(original.name)] = str(outlet.name), nested
+        outlets = {outlet for outlet, _ in self._taps.values()}
+        copy.graph.outputs[:] = [x for x in copy.graph.outputs if x.name in outlets or not outlets]
         editor.tidy()
         forget_shapes(copy)
         size = weight_bytes(copy)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from qtool.calibration.correlations import Correlations
 from qtool.calibration.digest import DIGEST_MODULUS, Sketch
 from qtool.calibration.sensitivity import Sensitivities
 from qtool.calibration.statistics import TensorStatistics
@@ -32,6 +33,9 @@ class Calibration:
     conventions: Conventions = field(default_factory=Conventions)
     """How the data was read."""
     sensitivities: Sensitivities = field(default_factory=Sensitivities)
+    correlations: Correlations = field(default_factory=Correlations)
+    generative: bool = False
+    """It is of a generative model as a whole, and serves only weights in blocks."""
 
     @property
     def samples(self) -> int:
@@ -43,7 +47,7 @@ class Calibration:
 
     def merge(self, other: "Calibration", source: str) -> None:
         """Take in `other`, which is used up; `source` names it in errors."""
-        if other.model_sha256 != self.model_sha256:
+        if (other.model_sha256, other.generative) != (self.model_sha256, self.generative):
             raise QtoolError(
                 f"{source} was calibrated on another model than the files before it. "
                 "Merge the calibrations of one model only."
@@ -84,6 +88,7 @@ class Calibration:
     def _add_samples(self, other: "Calibration") -> None:
         self.sketch |= other.sketch
         self.sensitivities |= other.sensitivities
+        self.correlations |= other.correlations
         self.conventions &= other.conventions
         self.fill = self.fill if self.fill == other.fill else None
         for name, statistics in other.tensors.items():

@@ -17,6 +17,7 @@ class Site:
     """A Gemm or MatMul reads it, so each row could get a range of its own."""
     uneven_tokens: bool = False
     """Its rows may differ widely in size, so typical ones get statistics of their own."""
+    only_typical: bool = False
     skip: ir.Value | None = None
     """The other term of `Relu(value + skip)`. Whatever lies below `-skip` gives the same zero,
     so the range need not cover it."""
@@ -68,6 +69,11 @@ def find_sites(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, Site]:
         if isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT:
             sites.setdefault(value, Site())
     return sites
+
+
+def block_sites(layers: list[Layer]) -> dict[ir.Value, Site]:
+    """For a generative model, in which no range is fixed. Loud tokens are turned down at once."""
+    return {layer.input: Site(-1, only_typical=True) for layer in layers if layer.reads_rows}
 
 
 def skip_term(value: ir.Value) -> ir.Value | None:

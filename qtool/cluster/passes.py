@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 import onnx_ir as ir
 
 from qtool.calibration.collect import Collector
+from qtool.calibration.correlations import measure_correlations
 from qtool.calibration.gradients.measure import measure_sensitivities
 from qtool.calibration.record import Calibration
 from qtool.data.dataset import Dataset
@@ -21,6 +22,7 @@ from qtool.evaluation.layers.analysis import LayerAnalysis
 from qtool.evaluation.options import ClusterOptions, EvalOptions, Gates
 from qtool.evaluation.runners import is_dynamic, open_engine, runners_to_judge
 from qtool.evaluation.tally import Tallies
+from qtool.generation.view import calibrated_data, calibrated_graph
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.normalise import normalise
 from qtool.measure.error import ErrorSums
@@ -34,6 +36,7 @@ class _Mergeable(Protocol):
 
 
 _Sum = TypeVar("_Sum", bound=_Mergeable)
+_Opener = Callable[[Path], ModelFile]
 
 
 def open_cluster(options: ClusterOptions) -> AbstractContextManager["Cluster | None"]:
@@ -53,20 +56,26 @@ def collect(
     dataset: Dataset,
     options: ClusterOptions,
     shard: range | None = None,
+    *,
+    with_correlations: bool = False,
 ) -> Calibration:
-    """`model` is the file's, normalised. The first shard measures the sensitivities of them all."""
-    own = dataset if shard is None else dataset.subset(shard)
+    """`model` is the file's `calibrated_graph`. The first shard measures the sensitivities and the
+    correlations of them all."""
+    calls, generates = calibrated_data(file, dataset, options.on("cpu")), bool(file.generates)
     if cluster is None:
-        total = _collector(file, model, options).collect(own)
+        total = _collector(file, model, options).collect(calls.subset(shard) if shard else calls)
     else:
-        shares = cluster.spread(
-            "Calibrating", partial(_start_calibration, own, options), [file], own
-        )
+        own = dataset if shard is None else dataset.subset(shard)
+        start = partial(_start_calibration, file.opener, own, options)
+        shares = cluster.spread("Calibrating", start, [file], own)
         total = next(shares)
         for share in shares:
             total.extend(share)
     if shard is None or shard.start == 0:
-        total.sensitivities = measure_sensitivities(model, dataset, options.on("cpu"))
+        resources = options.on("cpu")
+        total.sensitivities = measure_sensitivities(model, calls, resources, generates=generates)
+        if generates or with_correlations:
+            total.correlations = measure_correlations(model, calls, resources)
     return total
 
 
@@ -78,8 +87,9 @@ def tally(
         return None
     # Gates are judged here. Workers only need to know which metrics they name.
     gates = Gates(max_drop=tuple(f"{name}=0" for name in comparison.gates.metric_names))
-    start = partial(_start_evaluation, comparison.dataset, comparison.options, gates)
     models = [comparison.model, quantized]
+    openers = [model.opener for model in models]
+    start = partial(_start_evaluation, openers, comparison.dataset, comparison.options, gates)
     return _merged(cluster.spread("Evaluating", start, models, comparison.dataset))
 
 
@@ -105,21 +115,29 @@ def _merged(shares: Iterator[_Sum]) -> _Sum:
 
 
 def _collector(file: ModelFile, model: ir.Model, options: ClusterOptions) -> Collector:
-    return Collector(model, file.sha256, options.on(options.float_device))
+    resources = options.on(options.float_device)
+    return Collector(model, file.sha256, resources, generates=bool(file.generates))
 
 
 def _start_calibration(
-    dataset: Dataset, options: ClusterOptions, paths: Sequence[Path], threads: int
+    opener: _Opener, dataset: Dataset, options: ClusterOptions, paths: Sequence[Path], threads: int
 ) -> Callable[[range], Calibration]:
-    file = load_model(paths[0])
-    collector = _collector(file, normalise(file), replace(options, threads=threads))
-    return lambda share: collector.collect(dataset.subset(share))
+    file, options = opener(paths[0]), replace(options, threads=threads)
+    collector = _collector(file, calibrated_graph(file), options)
+    calls = calibrated_data(file, dataset, options.on("cpu"))
+    return lambda share: collector.collect(calls.subset(share))
 
 
 def _start_evaluation(
-    dataset: Dataset, options: EvalOptions, gates: Gates, paths: Sequence[Path], threads: int
+    openers: Sequence[_Opener],
+    dataset: Dataset,
+    options: EvalOptions,
+    gates: Gates,
+    paths: Sequence[Path],
+    threads: int,
 ) -> Callable[[range], Tallies]:
-    (reference, quantized), options = map(load_model, paths), replace(options, threads=threads)
+    reference, quantized = (opener(path) for opener, path in zip(openers, paths, strict=True))
+    options = replace(options, threads=threads)
     comparison = Comparison(reference, dataset, options, gates)
     engine, dynamic = open_engine(quantized, options), is_dynamic(quantized)
     runners = runners_to_judge(quantized, engine, options)

@@ -26,6 +26,8 @@ class Batch:
     """The feeds are one sample and have no batch axis, so outputs must not be sliced."""
     details: tuple[Detail, ...] = ()
     """One for each real sample, or none."""
+    given: Feeds | None = None
+    """The sample as the user gave it, where qtool has made other feeds of it."""
 
     @property
     def count(self) -> int:

@@ -61,7 +61,7 @@ def read_transcripts(table: DataTable, column: int, request: ReadRequest) -> Lab
     if column in table.nested:
         raise QtoolError(f"{table.path} has no text in {table.named([column])}. Name another.")
     texts = np.array([as_text(row.cells[column]) for row in table.rows([column])], object)
-    found = f"The transcripts are {table.named([column])} of {table.path}."
+    found = f"The right texts are {table.named([column])} of {table.path}."
     return Labels(texts, inferred=() if request.options.label_column else (found,))
 
 

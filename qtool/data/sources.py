@@ -90,7 +90,13 @@ def open_dataset(
             reader.hints = replace(reader.hints, model_classes=classes.names)
     padding = _padding(reader, request, probes.run)
     reader.conventions = replace(reader.conventions, padding=padding)
-    return sampled(StreamedDataset(reader, inputs), options.samples, options.seed)
+    count = options.samples or reader.usual_samples
+    if count and count < reader.count and not options.samples:
+        reader.inferred += (
+            f"{count} of its {reader.count:,} samples are used. "
+            "--samples and --eval-samples take more.",
+        )
+    return sampled(StreamedDataset(reader, inputs), count, options.seed)
 
 
 def has_splits(source: DataSource | None) -> bool:
@@ -99,6 +105,15 @@ def has_splits(source: DataSource | None) -> bool:
         ".yaml",
         ".yml",
     )
+
+
+def is_text(source: DataSource | None) -> bool:
+    """Whether it may hold text, going by the names of its files."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    if os.path.isdir(source):
+        return any(suffix_of(name) in PARQUET_SUFFIXES for name in files_under(Path(source)))
+    return suffix_of(os.fspath(source)) in _TEXT_SUFFIXES
 
 
 def _named_by(request: ReadRequest) -> tuple[Path, ...]:

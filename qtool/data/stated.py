@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from qtool.data.textfiles import read_json
 
@@ -19,6 +19,7 @@ _TELLING_FILES = (
 )
 _SIDE_FILES = (
     *_TELLING_FILES,
+    "chat_template.jinja",
     "config.json",
     "config_sentence_transformers.json",
     "generation_config.json",
@@ -132,3 +133,5 @@ class Stated:
     class_labels: tuple[str, ...] = ()
     """The labels that a scikit-learn classifier gives, in the order of its scores."""
     ultralytics: Ultralytics | None = None
+    generates: Literal["continuation", "answer"] | None = None
+    """As `ModelFile.generates`."""

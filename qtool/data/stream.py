@@ -34,6 +34,8 @@ class Reader(ABC):
     settings: tuple[Path, ...] = ()
     groups: Array | None = None
     hints: Hints = Hints()
+    usual_samples: int | None = None
+    """How many are used of more, unless the user says."""
     has_gaps: bool = False
     """Its feeds may hold NaN, which the model replaces."""
     whole_calls: bool = False

@@ -1,5 +1,6 @@
 """Whether a quantized model has lost most of its use, whatever limits the user has set."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from qtool.evaluation.fidelity import Fidelity
@@ -10,6 +11,7 @@ LOST_SHARE = 0.25
 """Of an accuracy's float value."""
 
 _LEAST_CHANGED_ANSWERS, _LEAST_CHANGED_POSITIONS = 3, 16
+_SWAYED_BY_TIES = ("neighbour_recall", "token_agreement")
 
 
 def metric_signs(metrics: Mapping[str, MetricResult], samples: int) -> Iterator[str]:
@@ -35,8 +37,10 @@ def _bearable_drop(name: str, metric: MetricResult, samples: int) -> float:
     limits = [float("inf")]
     if name == "perplexity":
         limits.append(metric.float)
-    elif metric.fraction and metric.higher_is_better and name != "neighbour_recall":
+    elif metric.fraction and metric.higher_is_better and name not in _SWAYED_BY_TIES:
         limits.append(max(LOST_SHARE * metric.float, 0.01))
+    elif name == "kl":
+        limits.append(math.log(2))  # as bad as twice the perplexity
     elif name in ("wer", "cer"):
         limits.append(max(LOST_SHARE * (1 - metric.float), 0.01))
     if metric.chance is not None and not is_near_chance(name, metric, samples):

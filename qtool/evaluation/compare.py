@@ -6,6 +6,7 @@ from dataclasses import replace
 from qtool import progress
 from qtool.evaluation import sanity
 from qtool.evaluation.comparison import Comparison
+from qtool.evaluation.continuations import with_continuations
 from qtool.evaluation.gates import judge_outputs, worse_runtime
 from qtool.evaluation.latency import race
 from qtool.evaluation.metrics.registry import undefined
@@ -29,6 +30,7 @@ from qtool.evaluation.runners import (
     runners_to_judge,
 )
 from qtool.evaluation.tally import Tallies, Tally
+from qtool.generation.runner import Generator
 from qtool.graph.load import ModelFile
 from qtool.graph.randomness import is_random
 
@@ -79,7 +81,16 @@ def compare(
     if options.engine == "openvino":
         runtime, run_float = "openvino", openvino_runner(comparison.model, options)
     gated = gates.min_speedup is not None
-    latency = race(run_float, list(runners.values()), feeds, runtime, gates.level, gated=gated)
+    first, *others = (
+        run.one_step(feeds) if isinstance(run, Generator) else run
+        for run in (run_float, *runners.values())
+    )
+    latency = race(first, others, feeds, runtime, gates.level, gated=gated)
+    judged = runners[judged_in]
+    if quantized.generates == "continuation":
+        assert isinstance(run_float, Generator)
+        assert isinstance(judged, Generator)
+        scores = with_continuations(scores, dataset, run_float, judged)
 
     off_range = sanity.range_warnings(tally.inputs, calibrated, tally.samples)
     warnings = [
@@ -92,6 +103,8 @@ def compare(
     if not quantized.is_quantized:
         warnings.append(f"{quantized.path.name} holds no quantized operator.")
     inferred = [*dataset.inferred, *comparison.inferred]
+    if quantized.generates:
+        inferred.append("Text is generated greedily, and the latency is that of one more token.")
     if is_random(comparison.model):
         inferred.append("The model draws random numbers, so both models were given the same ones.")
     return Measurements(
@@ -141,7 +154,8 @@ def _models(reference: ModelFile, quantized: ModelFile) -> Models:
 
 def _hazards(quantized: ModelFile) -> list[str]:
     """Where the file goes wrong, which no run on this machine need show."""
-    return [finding.text for finding in portability(quantized) if not finding.is_safe]
+    findings = (finding for part in quantized.parts for finding in portability(part))
+    return list(dict.fromkeys(finding.text for finding in findings if not finding.is_safe))
 
 
 def _summary(gates: Gates, scores: Scores, samples: int) -> RuntimeResult:

@@ -1,7 +1,7 @@
 """A float model and its data, ready to score any number of quantized versions."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
 from qtool import progress
@@ -12,12 +12,14 @@ from qtool.evaluation.fidelity import Fidelity
 from qtool.evaluation.gates import check_gates
 from qtool.evaluation.layout import layout_of
 from qtool.evaluation.metrics.evidence import Evidence
+from qtool.evaluation.metrics.registry import canonical
 from qtool.evaluation.metrics.tasks import choose_task
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.evaluation.runners import Runner, float_runner
 from qtool.evaluation.samples import Outputs, as_outputs, split
 from qtool.evaluation.sanity import InputRanges
 from qtool.evaluation.tally import Tallies, Tally
+from qtool.generation.runner import guided, prompted
 from qtool.graph.load import ModelFile
 
 MAX_BATCH_SIZE, BATCH_BYTES = 16, 4 << 20
@@ -46,12 +48,14 @@ class Comparison:
         self.options, self.gates = options or EvalOptions(), gates or Gates()
         self.run_float = float_runner(model, self.options)
         self._kept: dict[tuple[int, ...], Outputs] = {}
-        self._room = KEPT_OUTPUT_BYTES if keep_float_outputs else 0
+        self._room = KEPT_OUTPUT_BYTES if keep_float_outputs and not model.generates else 0
+        asked = set(map(canonical, (*self.gates.metric_names, *map(str, self.options.metric))))
+        self._is_prompted = model.generates == "continuation" and "words_changed" in asked
 
         batch, outputs = self._probe()
         self._sample_bytes = _sample_bytes(batch, outputs)
-        sample = next(split(batch, count(), outputs, outputs))
-        layouts = {str(v.name): layout_of(v, sample) for v in model.model.graph.outputs}
+        sample = next(split(guided(batch, outputs), count(), outputs, outputs))
+        layouts = {str(v.name): layout_of(v, sample) for v in model.results}
         seen = spread(dataset, _LABELS_SEEN).batches(2) if batch.labels is not None else ()
         labels = [s.label for b in seen for s in split(b, count(), {}, {}) if s.label is not None]
         evidence = Evidence(model, sample, labels, dataset, lambda x: as_outputs(self.run_float(x)))
@@ -65,6 +69,8 @@ class Comparison:
 
     def batch_size(self, dynamic: bool) -> int:
         """`dynamic` says that a range spans the call."""
+        if self.model.generates:
+            return 1
         if self.options.batch_size or self._sample_bytes is None:
             return self.options.batch_size or 1
         if dynamic:
@@ -83,9 +89,10 @@ class Comparison:
         tallies = {runtime: copy.deepcopy(self._blank) for runtime in runners}
         dataset = self.dataset if shard is None else self.dataset.subset(shard)
         unread = iter(range(len(dataset)) if shard is None else shard)
-        for batch in dataset.batches(self.batch_size(dynamic)):
-            positions = tuple(next(unread) for _ in batch.names)
-            reference = self._float_outputs(batch, positions)
+        for read in self._batches(dataset, self.batch_size(dynamic)):
+            positions = tuple(next(unread) for _ in read.names)
+            reference = self._float_outputs(read, positions)
+            batch = guided(read, reference)
             for runtime, run in runners.items():
                 for sample in split(
                     batch, iter(positions), reference, as_outputs(run(batch.feeds))
@@ -93,6 +100,9 @@ class Comparison:
                     tallies[runtime].add(sample)
             advance(batch.count)
         return Tallies(tallies)
+
+    def _batches(self, dataset: Dataset, size: int) -> Iterator[Batch]:
+        return map(prompted, dataset.batches(size)) if self._is_prompted else dataset.batches(size)
 
     def _float_outputs(self, batch: Batch, positions: tuple[int, ...]) -> Outputs:
         reference = self._kept.get(positions) or as_outputs(self.run_float(batch.feeds))
@@ -103,9 +113,11 @@ class Comparison:
         return reference
 
     def _probe(self) -> tuple[Batch, Outputs]:
-        size = min(self.options.batch_size or _PROBE_SIZE, _PROBE_SIZE)
+        size = (
+            1 if self.model.generates else min(self.options.batch_size or _PROBE_SIZE, _PROBE_SIZE)
+        )
         first = self.dataset.subset(range(min(size, len(self.dataset))))
-        batch = next(first.batches(size))
+        batch = next(self._batches(first, size))
         try:
             outputs = as_outputs(self.run_float(batch.feeds))
             if batch.count == 1 or _has_batch_axis(batch, outputs):

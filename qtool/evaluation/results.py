@@ -78,6 +78,8 @@ class Texts(NamedTuple):
     before: str
     after: str
     label: str | None
+    prompt: str | None = None
+    """What both texts go on from, if that is not the whole sample."""
 
 
 class Box(NamedTuple):

@@ -14,6 +14,8 @@ from qtool.errors import QtoolError, brief
 from qtool.evaluation.metadata import Interface, InterfaceCodes, read_metadata
 from qtool.evaluation.options import EvalOptions
 from qtool.evaluation.results import Coverage, EngineInfo
+from qtool.generation.model import GenerativeModel
+from qtool.generation.runner import Generator
 from qtool.graph.load import ModelFile
 from qtool.graph.randomness import repeatable_file, seeded
 from qtool.graph.save import open_file_in_ort, open_reference, save_model
@@ -38,6 +40,8 @@ def is_dynamic(file: ModelFile) -> bool:
 
 
 def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
+    if isinstance(file, GenerativeModel):
+        return Generator(file, lambda part: float_runner(part, options))
     file = repeatable_file(file)
     resources = options.on(options.float_device)
     # Quantizers from training are computed as they are written, and not fused into integers.
@@ -48,6 +52,8 @@ def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
 
 def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
     """A random model draws the same noise here as in `float_runner`."""
+    if isinstance(file, GenerativeModel):
+        return _generating_engine(file, options)
     file = repeatable_file(file)
     if options.engine != "qtool":
         run = (
@@ -75,6 +81,21 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
         name="qtool", backend=session.backend, isa=session.isa, threads=options.threads
     )
     return Engine(_with_seeds(with_float_interface(session.run, file), file), info, coverage)
+
+
+def _generating_engine(model: GenerativeModel, options: EvalOptions) -> Engine:
+    engines = {
+        x.path: open_engine(x, options) for x in map(model.by_name.__getitem__, model.roles.used)
+    }
+    counters = [engine.coverage for engine in engines.values() if engine.coverage]
+
+    def coverage() -> Coverage:
+        counts = [count() for count in counters]
+        int8, total = sum(x.int8_macs or 0 for x in counts), sum(x.total_macs or 0 for x in counts)
+        return Coverage(int8_mac_fraction=int8 / max(total, 1), int8_macs=int8, total_macs=total)
+
+    run = Generator(model, lambda part: engines[part.path].run)
+    return Engine(run, engines[model.path].info, coverage if counters else None)
 
 
 def runners_to_judge(file: ModelFile, engine: Engine, options: EvalOptions) -> dict[str, Runner]:
@@ -137,6 +158,8 @@ def _openvino_core() -> Any:
 
 
 def openvino_runner(file: ModelFile, resources: Resources) -> Runner:
+    if isinstance(file, GenerativeModel):
+        return Generator(file, lambda part: openvino_runner(part, resources))
     core = _openvino_core()
     # Left alone, OpenVINO computes floats in bfloat16 on CPUs that have it.
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": resources.threads or 0}

@@ -2,10 +2,11 @@
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import onnx
 import onnx_ir as ir
@@ -52,7 +53,27 @@ class ModelFile:
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(spec_of, self.model.graph.outputs))
+        return tuple(map(spec_of, self.results))
+
+    @property
+    def results(self) -> tuple[ir.Value, ...]:
+        """The outputs that are judged."""
+        return tuple(self.model.graph.outputs)
+
+    @property
+    def generates(self) -> Literal["continuation", "answer"] | None:
+        """A decoder continues its input. An encoder-decoder writes a text of its own for it."""
+        return None
+
+    @property
+    def parts(self) -> tuple["ModelFile", ...]:
+        """One for each .onnx file. Only a generative model has several."""
+        return (self,)
+
+    @property
+    def opener(self) -> Callable[[Path], "ModelFile"]:
+        """Opens a copy of this model, or a quantized version, from its first file."""
+        return load_model
 
     @property
     def size_bytes(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
-Treatment = Literal["static", "dynamic", "weight_only", "float"]
+Treatment = Literal["static", "dynamic", "weight_only", "float", "int8_blocks", "int4_blocks"]
 """What reports and plan files call a layer's formats."""
 
 
@@ -14,6 +14,8 @@ class Granularity(Enum):
     TENSOR = auto()
     CHANNEL = auto()
     ROW = auto()
+    BLOCK = auto()
+    """Neighbours along the inputs."""
 
 
 class RangeSource(Enum):
@@ -31,6 +33,8 @@ class Format:
     symmetric: bool = False
     pair_safe: bool = False
     """No two neighbouring weights can saturate a 16-bit sum; see `pairs`."""
+    block: int = 0
+    """The size of a block, if it has blocks."""
 
     @property
     def is_float(self) -> bool:
@@ -43,7 +47,16 @@ class Format:
     @property
     def steps(self) -> int:
         """From the least code to the greatest."""
-        return (1 << int(self.dtype.rpartition("int")[2])) - 1
+        return (1 << self.bits) - 1
+
+    @property
+    def bits(self) -> int:
+        return int(self.dtype.lstrip("ufloatin"))
+
+    @property
+    def bits_per_weight(self) -> float:
+        """With each block's float16 scale and its zero point."""
+        return self.bits + (16 + self.bits * (not self.symmetric)) / self.block
 
     @property
     def steps_each_way(self) -> int:
@@ -73,6 +86,8 @@ class LayerFormats:
 
     @property
     def treatment(self) -> Treatment:
+        if self.weights.block:
+            return "int4_blocks" if self.weights.bits == 4 else "int8_blocks"
         if self.is_integer:
             return "static" if self.is_static else "dynamic"
         return "float" if self.weights.is_float else "weight_only"

@@ -16,6 +16,9 @@ InterfaceType = Literal["float", "uint8", "int8"]
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions(Options):
+    weights: Literal["int8", "int4"] = option(
+        "int8", "int4 holds MatMul layers in 4-bit blocks, with 8 bits where that pays."
+    )
     target: TargetName = option(
         "cpu", "cpu is right on any CPU; vnni needs dot-product instructions."
     )

@@ -46,14 +46,14 @@ def plan_other_weights(context: PlanningContext, plan: Plan, reasons: Mapping[We
 def _why_float(context: PlanningContext, weight: Weight, total: int) -> str:
     if context.target.other_weights.is_float:
         return f"the {context.options.target} target takes int8 weights in layers only"
-    least = _LEAST_SHARE_OF_WEIGHTS * total if _is_table(weight) else _LEAST_WEIGHTS
+    least = _LEAST_SHARE_OF_WEIGHTS * total if is_table(weight) else _LEAST_WEIGHTS
     if weight.tensor.size < max(least, _LEAST_WIDTH * weight.outputs):
-        return f"{'a small table' if _is_table(weight) else 'few weights'}: int8 would save little"
+        return f"{'a small table' if is_table(weight) else 'few weights'}: int8 would save little"
     is_usable = is_safe_to_square(weight.tensor.numpy())
     return "" if is_usable else "its weights hold an infinity or NaN, or exceed 1e15"
 
 
-def _is_table(weight: Weight) -> bool:
+def is_table(weight: Weight) -> bool:
     return weight.operator.looks_up and len(weight.axes) == 2
 
 
@@ -62,7 +62,7 @@ def _quantized(
 ) -> WeightPlan:
     stored, rows = context.target.other_weights, weight.filters()
     planned.formats = LayerFormats(stored)
-    if not _is_table(weight):
+    if not is_table(weight):
         reason = f"ONNX has no integer form of this {weight.node.op_type}"
         weights = round_to_nearest(rows, weight_scales(rows, stored), stored)
         return replace(planned, reason=reason, weights=weights)

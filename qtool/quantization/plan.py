@@ -65,7 +65,9 @@ class QuantizedWeights:
     codes: Array
     """int8 filters with the axes (group, output, input, tap)."""
     scale: Array
-    """float32: one for each output channel, or a scalar."""
+    """float32: one for each output channel, or a scalar. For blocks, [output, block]."""
+    zero_points: Array | None = None
+    """Of blocks that are not symmetric."""
 
     def dequantized(self) -> Array:
         steps = self.scale.reshape(*self.codes.shape[:2], 1, 1) if self.scale.ndim else self.scale

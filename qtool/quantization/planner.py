@@ -1,8 +1,10 @@
 """Making a plan: the algorithms, in order, around one search."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import onnx_ir as ir
 
 from qtool.errors import QtoolError
 from qtool.graph.layers import Layer, Weight
@@ -38,6 +40,8 @@ def check_options(context: PlanningContext) -> None:
             raise QtoolError(
                 f"The {options.target} target lacks the operators that {flag} needs. Leave it out."
             )
+    if options.weights == "int4" and not target.block_times:
+        raise QtoolError(f"The {options.target} target has no --weights int4. Leave it out.")
     left_out(context)
 
 
@@ -58,9 +62,16 @@ class Decisions:
 class Planner:
     """Finds every choice once. Any rung of their ladder can then be made into a plan."""
 
-    def __init__(self, context: PlanningContext, saved: Overrides | None = None) -> None:
+    def __init__(
+        self,
+        context: PlanningContext,
+        saved: Overrides | None = None,
+        taken: Mapping[ir.Node, str] | None = None,
+    ) -> None:
+        """`taken` nodes are left in float, for another planner."""
         self.context, self._saved = context, saved or {}
         self._excluded, self.effects, self._start = left_out(context), Effects(context), Plan()
+        self._excluded |= taken or {}
         select_layers(context, self._start, self._excluded)
         for name, quantizer in context.trained_quantizers.items():
             self._start.tensors[name] = TensorPlan(quantizer, is_result=True)
@@ -78,6 +89,7 @@ class Planner:
             self._frozen.update(x.name for x in context.layers if x.input in inputs)
         self._reasons = why_float(context, self._excluded)
         self.costs = CostModel(context, self._start)
+        self.whole = self.costs.whole
         finder = GroupFinder(context, self.effects, self.costs, self._start, self._frozen)
         others = [weight for weight in context.other_weights if not self._reasons[weight]]
         self._groups = finder.groups(others, self._saved)

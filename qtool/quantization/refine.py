@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from qtool import progress
+from qtool.calibration.covariance import Covariance, covariances
 from qtool.data.dataset import Dataset
 from qtool.graph.layers import Layer
 from qtool.graph.randomness import repeatable, seeded
@@ -14,7 +15,6 @@ from qtool.graph.save import open_in_ort, open_unsaturated
 from qtool.measure.error import ErrorSums
 from qtool.quantization.algorithms import compensation, rounding
 from qtool.quantization.context import PlanningContext
-from qtool.quantization.covariance import Covariance, covariances
 from qtool.quantization.emit import emit
 from qtool.quantization.parameters import scales_for
 from qtool.quantization.plan import Plan
@@ -36,7 +36,7 @@ def refine(context: PlanningContext, plain: Plan, dataset: Dataset, resources: R
     plan = replace(plain, weights={slot: replace(x) for slot, x in plain.weights.items()})
     layers = [x for x in context.layers if context.readers_of[x.value] == 1 and _can_compensate(x)]
     layers = [layer for layer in layers if plan[layer].weights]
-    for layer, covariance in covariances(context, layers, fitted, resources):
+    for layer, covariance in covariances(context.model, layers, fitted, resources):
         _compensate(context, plan, layer, covariance)
     before, after = _output_sqnrs(context, [plain, plan], dataset.subset(checked), resources)
     _log.info("Compensated rounding gives %.1f dB, and plain rounding %.1f dB.", after, before)

@@ -22,6 +22,7 @@ Overrides = Mapping[str, tuple[Treatment, str]]
 
 _LEAST_REPORTED_WEIGHTS = 256
 _BOTH_COMPUTED = "both factors are computed at run time"
+_WITH_ANGLES = ("GroupQueryAttention",)  # its constants are no weights
 _UNSEEN = "calibration did not see its input"
 
 
@@ -48,12 +49,15 @@ def select_layers(context: PlanningContext, plan: Plan, excluded: Mapping[ir.Nod
     """Each goes as far into integers as it can. The search may then take it back."""
     for layer in context.layers:
         formats, reason = _first_formats(context, layer, excluded)
-        size, macs = layer.tensor.size, _macs(context, layer)
+        size, macs = layer.tensor.size, layer_macs(context, layer)
         plan.weights[layer.slot] = WeightPlan(layer.node.op_type, formats, reason, size, macs)
+    plan.weights |= unsupported_weights(context)
+
+
+def unsupported_weights(context: PlanningContext) -> dict[Slot, WeightPlan]:
     known = {*context.layer_at, *(weight.node for weight in context.other_weights)}
-    for node in context.model.graph.all_nodes():
-        if node not in known and (unsupported := _unsupported(node)):
-            plan.weights[Slot(str(node.name), 0)] = unsupported
+    nodes = (node for node in context.model.graph.all_nodes() if node not in known)
+    return {Slot(str(node.name), 0): found for node in nodes if (found := _unsupported(node))}
 
 
 def _is_named(node: ir.Node, patterns: Iterable[str]) -> bool:
@@ -98,7 +102,7 @@ def _first_formats(
     return context.formats(layer, context.target.activations), "calibrated ranges"
 
 
-def _macs(context: PlanningContext, layer: Layer) -> int:
+def layer_macs(context: PlanningContext, layer: Layer) -> int:
     """From the calibration where there is one, else from the declared shapes."""
     counted, channels = layer.input, layer.inputs
     if not (layer.reads_rows or layer.operator.scatters):
@@ -123,7 +127,9 @@ def _unsupported(node: ir.Node) -> WeightPlan | None:
     ]
     weights = [t for t in tensors if len(t.shape) >= 2 and t.dtype.is_floating_point()]
     count = sum(tensor.size for tensor in weights)
-    if node.domain and count >= _LEAST_REPORTED_WEIGHTS:
+    if node.op_type in _WITH_ANGLES:
+        reason, count = _BOTH_COMPUTED, 0
+    elif node.domain and count >= _LEAST_REPORTED_WEIGHTS:
         reason = f"a custom operator of the domain {node.domain}"
     elif is_op(node, "Attention"):
         reason = _BOTH_COMPUTED

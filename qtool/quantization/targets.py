@@ -1,7 +1,7 @@
 """The formats that each kind of runtime allows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from qtool.quantization.formats import FLOAT, Format, Granularity, RangeSource
 
@@ -10,6 +10,25 @@ CALIBRATED = Format("uint8", source=RangeSource.CALIBRATION)
 BY_ROW = Format("uint8", Granularity.ROW, RangeSource.RUN)
 BY_CALL = Format("uint8", source=RangeSource.RUN)
 
+
+def by_block(size: int) -> Format:
+    """Of the activations that meet weights in blocks of this size."""
+    return Format("int8", Granularity.BLOCK, RangeSource.RUN, symmetric=True, block=size)
+
+
+def _blocks(dtype: str, size: int) -> Format:
+    return Format(dtype, Granularity.BLOCK, symmetric=dtype == "int8", block=size)
+
+
+# For one token in ONNX Runtime 1.32, measured on an AMD EPYC with AVX-512 VNNI.
+_BLOCK_TIMES = {
+    _blocks("uint4", 64): 0.9,
+    _blocks("uint4", 32): 1.0,
+    _blocks("int8", 128): 1.4,
+    _blocks("int8", 64): 1.6,
+    _blocks("int8", 32): 1.7,
+    FLOAT: 5.0,
+}
 _SYMMETRIC = replace(CALIBRATED, dtype="int8", symmetric=True)
 
 
@@ -49,6 +68,8 @@ class Target:
     quantizes_results: bool = True
     """A Conv runs in integers only if its result is quantized; its neighbours then can, too."""
     times: Times = Times()
+    block_times: Mapping[Format, float] = field(default_factory=dict)
+    """The formats of a matrix in blocks, the cheapest first, with the time of each weight."""
 
 
 _ON_CPUS = {
@@ -58,8 +79,12 @@ _ON_CPUS = {
 }
 
 TARGETS = {
-    "cpu": Target(inputs=_ON_CPUS, integer_weights=replace(INT8_WEIGHTS, pair_safe=True)),
-    "vnni": Target(inputs=_ON_CPUS),
+    "cpu": Target(
+        inputs=_ON_CPUS,
+        integer_weights=replace(INT8_WEIGHTS, pair_safe=True),
+        block_times=_BLOCK_TIMES,
+    ),
+    "vnni": Target(inputs=_ON_CPUS, block_times=_BLOCK_TIMES),
     "tensorrt": Target(
         inputs=dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), (_SYMMETRIC,)),
         activations=_SYMMETRIC,

@@ -73,7 +73,9 @@ def _advised(report: Report) -> Report:
 
 def planned_coverage(layers: Sequence[PlannedLayer]) -> Coverage:
     total = sum(layer.macs or 0 for layer in layers)
-    int8 = sum(layer.macs or 0 for layer in layers if layer.treatment in ("static", "dynamic"))
+    int8 = sum(
+        layer.macs or 0 for layer in layers if layer.treatment not in ("float", "weight_only")
+    )
     return Coverage(
         int8_mac_fraction=int8 / max(total, 1), int8_macs=int8, total_macs=total, source="plan"
     )

@@ -16,7 +16,7 @@ from qtool.signature import Array
 MOST_CARDS = 12
 
 _THUMBNAIL_SIDE = 320
-_MOST_CHARACTERS = 600
+_MOST_CHARACTERS, _PROMPT_CHARACTERS = 600, 240
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Card:
 def gallery(report: Report, dataset: Dataset | None) -> list[Card]:
     """Empty for data that nobody would look at, such as rows of numbers."""
     listed = report.changes.listed[:MOST_CARDS] if dataset else []
+    if any(sample.texts and sample.texts.prompt is not None for sample in listed):
+        listed = [sample for sample in listed if sample.texts]
     cards = (_card(sample, dataset) for sample in listed if dataset)
     return [card for card in cards if card]
 
@@ -66,18 +68,22 @@ def _card(sample: ChangedSample, dataset: Dataset) -> Card | None:
     texts = shown.texts
     if sample.chosen:
         texts, written = texts[:1], Texts(texts[-1], dataset.show(sample.chosen[1]).texts[-1], None)
+    elif written and written.prompt is not None:
+        texts = (_end_of(written.prompt),)
     elif written and len(texts) == 2:
         texts = texts[0], _from_near(texts[1], written.before)
     if not (texts or written or shown.pixels is not None):
         return None
     picture = None if shown.pixels is None else _picture(shown.pixels)
-    before, after, label = written or (sample.float, sample.quantized, sample.label)
+    before, after, label = (
+        written[:3] if written else (sample.float, sample.quantized, sample.label)
+    )
     answers = []
     if before is not None and after is not None:
         marks = bool(sample.texts)
         answers += [
             Answer("Float", _runs(before, after, marks)),
-            Answer("Int8", _runs(after, before, marks)),
+            Answer("Quantized", _runs(after, before, marks)),
         ]
     if label is not None:
         answers.append(Answer("Label", [(_cut(label), False)]))
@@ -107,6 +113,10 @@ def _from_near(context: str, answer: str) -> str:
     if at + len(answer) < _MOST_CHARACTERS:
         return context
     return "\u2026" + context[context.rfind(" ", 0, max(at - _MOST_CHARACTERS // 2, 0)) + 1 :]
+
+
+def _end_of(prompt: str) -> str:
+    return prompt if len(prompt) <= _PROMPT_CHARACTERS else "\u2026" + prompt[-_PROMPT_CHARACTERS:]
 
 
 def _cut(text: str) -> str:

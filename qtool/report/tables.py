@@ -324,7 +324,7 @@ def provenance(report: Report) -> Table:
 
 def treatment_name(treatment: str) -> str:
     names = {"static": "static int8", "dynamic": "dynamic int8", "weight_only": "weight-only"}
-    return names.get(treatment, treatment)
+    return names.get(treatment, treatment.replace("_", " "))
 
 
 def _settings(options: Mapping[str, object]) -> str:

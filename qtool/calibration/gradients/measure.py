@@ -65,17 +65,18 @@ class _Survey:
     bytes: int
 
 
-def measure_sensitivities(model: ir.Model, dataset: Dataset, resources: Resources) -> Sensitivities:
-    """The result does not depend on the number of threads."""
+def measure_sensitivities(
+    model: ir.Model, dataset: Dataset, resources: Resources, *, generates: bool = False
+) -> Sensitivities:
+    """The result does not depend on the number of threads. With `generates`, the error is KL."""
     try:
-        return _measure(model, dataset, resources)
+        return _measure(_Measurer(Tape(model, resources), generates), dataset, resources)
     except QtoolError as error:  # the model runs, but not with all of its tensors as outputs
         warn(f"What each layer costs at the outputs is guessed, and not measured. {error}")
         return Sensitivities()
 
 
-def _measure(model: ir.Model, dataset: Dataset, resources: Resources) -> Sensitivities:
-    measurer = _Measurer(Tape(model, resources))
+def _measure(measurer: "_Measurer", dataset: Dataset, resources: Resources) -> Sensitivities:
     if not (measurer.ends and (measurer.layers or measurer.others)):
         return Sensitivities()
     places = _spread_out(len(dataset))[:_MOST_SAMPLES]
@@ -126,8 +127,8 @@ def _equal_samples(errors: list[float]) -> float:
 
 
 class _Measurer:
-    def __init__(self, tape: Tape) -> None:
-        self._tape, model = tape, tape.model
+    def __init__(self, tape: Tape, generates: bool) -> None:
+        self._tape, model, self._generates = tape, tape.model, generates
         layers = find_layers(model)
         self.ends = float_ends(model)
         self.layers = {layer.node: layer for layer in layers if layer.node.graph is model.graph}
@@ -156,7 +157,9 @@ class _Measurer:
 
     @np.errstate(all="ignore")
     def prepare(self, calls: list[Batch], surveys: list[_Survey]) -> None:
-        self.outputs = JudgedOutputs([(b, s.ends) for b, s in zip(calls, surveys, strict=True)])
+        self.outputs = JudgedOutputs(
+            [(b, s.ends) for b, s in zip(calls, surveys, strict=True)], generates=self._generates
+        )
         for value in {value for survey in surveys for value in survey.moments}:
             seen = [survey.moments[value] for survey in surveys if value in survey.moments]
             lows, highs, means = np.swapaxes(seen, 0, 1)

@@ -83,6 +83,22 @@ class _Boxes(_Scores):
         return np.moveaxis(seed, -1, self.axis)
 
 
+class NextTokens(Part):
+    """Logits, whose error is the KL divergence that it causes, as a mean over the tokens."""
+
+    def signal(self, x: Array) -> Array:
+        """With a power of 2 for each token, since the divergence is half of a squared error."""
+        signal = np.zeros_like(x)
+        signal[..., :2] = 1
+        return signal
+
+    def seed(self, x: Array, signs: Array) -> Array:
+        roots = np.exp((x - x.max(-1, keepdims=True)) / 2)
+        roots /= np.linalg.norm(roots, axis=-1, keepdims=True)
+        signs -= roots * (roots * signs).sum(-1, keepdims=True)
+        return np.asarray(roots * signs)
+
+
 def parts_of(seen: list[Array]) -> list[Part]:
     """A detector's scores lie between 0 and 1, beside boxes that are hundreds of pixels large."""
     lifts = []

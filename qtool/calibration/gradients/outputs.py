@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qtool.calibration.gradients.output_parts import Part, parts_of
+from qtool.calibration.gradients.output_parts import NextTokens, Part, parts_of
 from qtool.calibration.gradients.tape import Gradients, Tensors, is_float_array, noise_like
 from qtool.calibration.sensitivity import MOST_OUTPUT_GROUPS
 from qtool.data.dataset import Batch
@@ -20,11 +20,13 @@ class JudgedOutputs:
     relative to the median power where that is more, since an output may be near zero by chance.
     """
 
-    def __init__(self, calls: Sequence[tuple[Batch, dict[ir.Value, Array]]]) -> None:
+    def __init__(
+        self, calls: Sequence[tuple[Batch, dict[ir.Value, Array]]], *, generates: bool = False
+    ) -> None:
         self._usual_powers: dict[tuple[ir.Value, Part], float] = {}
         for value in dict.fromkeys(value for _, outputs in calls for value in outputs):
             seen = [_real(value, outputs[value], b) for b, outputs in calls if value in outputs]
-            for part in parts_of([x for x, _ in seen]):
+            for part in [NextTokens()] if generates else parts_of([x for x, _ in seen]):
                 if powers := [power for x, real in seen if (power := _power(part, x, real))]:
                     self._usual_powers[value, part] = float(np.median(powers))
         parts = list(self._usual_powers)

@@ -48,6 +48,9 @@ Rule = Callable[[Step, int], Any]
 """Gives the gradient of the input at this position. It may still be broadcast."""
 
 
+_RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
+
+
 def _by_channel(vector: Array, like: Array) -> Array:
     return vector.reshape(-1, *[1] * (like.ndim - 2))
 
@@ -141,13 +144,13 @@ def _normalisation(s: Step, index: int) -> Any:
     axes = tuple(range(2 if is_by_channel else s.attribute("axis", -1) % s.x.ndim, s.x.ndim))
     if index == 2:
         return s.g.sum((0, *axes)) if is_by_channel else s.g
-    x = s.x if op == "RMSNormalization" else s.x - s.x.mean(axes, keepdims=True)
+    x = s.x if op in _RMS_NORMS else s.x - s.x.mean(axes, keepdims=True)
     factor = 1 / np.sqrt((x * x).mean(axes, keepdims=True) + s.attribute("epsilon", 1e-5))
     x = x * factor
     if index == 1:
         return (s.g * x).sum((0, *axes)) if is_by_channel else s.g * x
     g = s.g * (_by_channel(gain, x) if is_by_channel else gain)
-    if op != "RMSNormalization":
+    if op not in _RMS_NORMS:
         g -= g.mean(axes, keepdims=True)
     return (g - x * (g * x).mean(axes, keepdims=True)) * factor
 
@@ -228,7 +231,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("ReduceMean", "ReduceMin", "ReduceSum"), _reduce),
     **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),
     **dict.fromkeys(("InstanceNormalization", "LayerNormalization"), _normalisation),
-    "RMSNormalization": _normalisation,
+    **dict.fromkeys(_RMS_NORMS, _normalisation),
     "MatMul": _matmul,
     "Gemm": _gemm,
     **dict.fromkeys(("Conv", "ConvTranspose"), _conv),

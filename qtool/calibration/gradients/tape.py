@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 import onnx_ir as ir
 
+from qtool.calibration.gradients.fused import FUSED_RULES
 from qtool.calibration.gradients.rules import RULES, Step
 from qtool.graph.parts import open_part, read_from_outside
 from qtool.graph.query import constant, is_op
@@ -77,12 +78,13 @@ class Tape:
         if is_op(node, *_PICKING):
             source = node.inputs[0]
             return {source: self._unpicked(step, tensors)} if source in floats else {}
-        if not is_op(node, *RULES) or not step.y.size:
+        rule = {"": RULES, "com.microsoft": FUSED_RULES}.get(node.domain, {}).get(node.op_type)
+        if rule is None or not step.y.size:
             return {value: _as_noisy(step, x, random) for value, x in floats.items()}
         handed: Gradients = {}
         for index, value in enumerate(node.inputs):
             if value in floats:
-                gradient = _summed_to(RULES[node.op_type](step, index), floats[value].shape)
+                gradient = _summed_to(rule(step, index), floats[value].shape)
                 handed[value] = handed[value] + gradient if value in handed else gradient
         return handed
 

@@ -32,7 +32,9 @@ class AudioReader(MediaReader):
         if origin:
             form = "log-mel spectrograms" if isinstance(self._features, LogMel) else "waveforms"
             self.inferred += (f"Clips are fed as {form} at {rate:,} Hz, as {origin} says.",)
-        self.hints = replace(self.hints, alphabet=find_alphabet(request))
+        self.hints = replace(
+            self.hints, alphabet=None if request.stated.generates else find_alphabet(request)
+        )
         transcribes = bool(self.hints.alphabet) or not request.score_widths
         self.label_with(Labeller(request, AUDIO_SUFFIXES, transcribes), others)
 

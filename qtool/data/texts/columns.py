@@ -8,11 +8,14 @@ from qtool.data.request import ReadRequest
 from qtool.data.tables.cells import Cell, Row, as_text, is_nested, tidied
 from qtool.data.tables.table import DataTable
 from qtool.data.textfiles import folded
+from qtool.data.texts.chat import CHAT_NAMES, TURN_NAMES
 from qtool.errors import QtoolError
 
 QUERY_NAMES = ("query", "question", "anchor")
 POSITIVE_NAMES = ("positive", "positives", "pos", "positive_passages")
 NEGATIVE_NAMES = ("negative", "negatives", "neg", "negative_passages")
+TARGET_NAMES = ("target", "target_text", "summary", "translation", "completion", "output")
+"""Of the text that an encoder-decoder should write."""
 ANSWER_NAMES = ("answers", "answer", "answer_text")
 _PAIR_NAMES = (
     ("sentence1", "sentence2"),
@@ -33,19 +36,23 @@ _PAIR_NAMES = (
     ("query", "positive"),
     ("anchor", "positive"),
 )
-_SINGLE_NAMES = ("text", "sentence", "review", "content", "question", "query")
+_SINGLE_NAMES = ("text", "sentence", "review", "content", "question", "query", "prompt", "source")
 _PAIR_HALVES = {name for pair in _PAIR_NAMES for name in pair}
 
 
 def open_table(path: Path, request: ReadRequest, parts: Sequence[Path] = ()) -> DataTable:
     names = [*_SINGLE_NAMES, *_PAIR_HALVES, *POSITIVE_NAMES, *NEGATIVE_NAMES, *ANSWER_NAMES]
+    names += [*CHAT_NAMES, *TARGET_NAMES, *(name for pair in TURN_NAMES for name in pair)]
     names += [*labels.label_names(request), *(request.options.columns or ())]
     return DataTable(path, request.options, names, parts=parts)
 
 
 def text_columns(table: DataTable, request: ReadRequest) -> tuple[list[int], int | None]:
     """One or two columns of text, and that of the label."""
-    label = labels.label_column(table, request, labels.label_names(request))
+    label_names = (
+        TARGET_NAMES if request.stated.generates == "answer" else labels.label_names(request)
+    )
+    label = labels.label_column(table, request, label_names)
     given = request.options.columns or ()
     columns = [table.column(name, "--columns") for name in given] or _usual_columns(table, label)
     if not 1 <= len(columns) <= 2:

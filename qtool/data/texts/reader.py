@@ -34,23 +34,25 @@ class TextReader(EncodingReader):
         self._encoding = request.options.encoding
         self.files = table.files if table else (self._path,)
         self._columns, label = text_columns(table, request) if table else ([], None)
-        self._is_split = len(self._columns) == 2 and embeds_separately(request)
+        writes = bool(request.stated.generates)
+        self._is_split = len(self._columns) == 2 and (writes or embeds_separately(request))
         if table is None:
             self.count = sum(1 for _ in numbered_lines(self._path, self._encoding))
         else:
             self.count = table.count * (2 if self._is_split else 1)
         is_joined = len(self._columns) == 2 and not self._is_split
         encoder.truncate(pairs=is_joined)
-        self._length = encoder.length or self._longest()
-        if table and label is not None and request.with_labels:
-            self.use_labels(labels.read_labels(table, label, request))
+        self._length = encoder.length or (None if writes else self._longest())
+        if table and label is not None and request.with_labels and not (writes and self._is_split):
+            read = labels.read_transcripts if writes else labels.read_labels
+            self.use_labels(read(table, label, request))
         if self._is_split:
             self.groups = np.arange(self.count) // 2
             self.labels = None if self.labels is None else self.labels.astype(np.float64).repeat(2)
         elif table and is_joined:
             self._note_pairs(table, request)
         self._ids_are_labels = self._hides_tokens = False
-        if self.count and scores_vocabulary(request, encoder.vocabulary_size):
+        if self.count and not writes and scores_vocabulary(request, encoder.vocabulary_size):
             is_masked = self._is_masked_model(request, run)
             # A folder with modules holds an embedder, which reads whole texts.
             self._hides_tokens = is_masked and encoder.can_hide and not request.side_files.modules()
@@ -64,6 +66,7 @@ class TextReader(EncodingReader):
             length = self._length or len(encodings[0])
             feeds, targets, mask = self.encoder.arrays(encodings, length, hide=self._hides_tokens)
             own = None if self.labels is None else self.labels[list(chunk)]
+            own = own.astype(str) if own is not None and own.dtype == object else own
             names = tuple(entry.name for entry in chunk.values())
             yield Batch(feeds, names, targets if self._ids_are_labels else own, mask)
 
@@ -122,7 +125,8 @@ class TextReader(EncodingReader):
                 yield f"The text is {self._table.named(self._columns)} of {self._path}."
         if len(self._columns) == 2 and not options.pairs:
             yield (
-                "Each text of a pair is a sample, since the model gives embeddings."
+                "Each text of a pair is a sample, since the model "
+                + ("writes text." if request.stated.generates else "gives embeddings.")
                 if self._is_split
                 else "A pair of texts is one sample, since the model gives only a few scores."
             )

@@ -1,7 +1,8 @@
 """A Hugging Face tokenizer, and the model inputs that its encodings fill."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,19 @@ class TextEncoder:
             raise QtoolError(f"{where}: the text gives no tokens. Fix or remove that row.")
         return encoding
 
+    def plain_ids(self, text: str, where: str) -> list[int]:
+        """Of any length, and with no markers."""
+        self._tokenizer.no_truncation()
+        return list(self.encode([text], where, bare=True).ids) if text.strip() else []
+
+    def leading_ids(self) -> list[int]:
+        """The markers that the tokenizer puts before every text."""
+        marked = self._tokenizer.encode("a")
+        return list(marked.ids[: [*marked.special_tokens_mask, 0].index(0)])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids)))
+
     def windows(self, *texts: str, where: str) -> list[Any]:
         """A question joined with each window of its context."""
         question = self.encode(texts[:1], where, bare=True)
@@ -133,7 +147,8 @@ class TextEncoder:
         )
         # transformers writes a huge number for "no limit".
         limit = next(n for n in limits if isinstance(n, int) and 0 < n < 1 << 20)
-        positions = files.settings("config.json").get("max_position_embeddings")
+        config = files.settings("config.json")
+        positions = config.get("max_position_embeddings", config.get("n_positions"))
         return min(limit, positions) if isinstance(positions, int) and positions > 0 else limit
 
     def _id_of(self, *tokens: object) -> int | None:
@@ -170,28 +185,43 @@ def _has_only_vocabulary(folder: Path) -> bool:
     return (folder / "vocab.txt").is_file() and not (folder / "tokenizer.json").is_file()
 
 
+def tokenizer_from(content: bytes, where: str) -> Any:
+    with _loading(where) as tokenizers:
+        return tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+
+
 def _load(path: Path, settings: dict[str, Any]) -> Any:
-    try:
-        from tokenizers import BertWordPieceTokenizer, Tokenizer
-    except ImportError:
-        raise QtoolError(f"Text needs the tokenizers package: {install_command('text')}") from None
     is_vocabulary = path.suffix.lower() == ".txt"
     if is_vocabulary and "do_lower_case" not in settings:
         raise QtoolError(
             f"{path} needs a tokenizer_config.json beside it that sets do_lower_case. "
             "Add that, or give a tokenizer.json."
         )
+    with _loading(str(path)) as tokenizers:
+        if not is_vocabulary:
+            return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        how = {
+            "lowercase": settings["do_lower_case"],
+            "strip_accents": settings.get("strip_accents"),
+        }
+        return tokenizers.Tokenizer.from_str(
+            tokenizers.BertWordPieceTokenizer(str(path), **how).to_str()
+        )
+
+
+@contextmanager
+def _loading(where: str) -> Iterator[Any]:
     try:
-        if is_vocabulary:
-            lowercase, accents = settings["do_lower_case"], settings.get("strip_accents")
-            bert = BertWordPieceTokenizer(str(path), lowercase=lowercase, strip_accents=accents)
-            return Tokenizer.from_str(bert.to_str())
-        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        import tokenizers
+    except ImportError:
+        raise QtoolError(f"Text needs the tokenizers package: {install_command('text')}") from None
+    try:
+        yield tokenizers
     except (KeyboardInterrupt, MemoryError):
         raise
     except BaseException as error:  # a panic in its Rust code is no Exception
         raise QtoolError(
-            f"Cannot load the tokenizer {path}: {brief(error)}. Give the model's tokenizer.json."
+            f"Cannot load the tokenizer {where}: {brief(error)}. Give the model's tokenizer.json."
         ) from error
 
 

@@ -19,6 +19,10 @@ def fit(reading: Reading, named: Sequence[str]) -> tuple[bool, ...]:
 
 
 def implied_by(reading: Reading) -> tuple[str | None, list[str]]:
+    if reading.generates == "continuation":
+        return "language modelling", ["perplexity", "kl", "token_agreement"]
+    if reading.generates:
+        return "text generation", [*reading.text_metrics, "words_changed", "kl", "token_agreement"]
     if reading.head:
         return "detection", [
             *(("map", "map50") if reading.has_boxes else ()),

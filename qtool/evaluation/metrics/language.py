@@ -11,14 +11,18 @@ from qtool.evaluation.samples import Sample
 from qtool.signature import Array
 
 _LOSS, _RIGHT, _TOKENS = range(3)
-_BLOCK = 1 << 17  # elements, so that a block of logits is exponentiated in the cache
+LOGITS_AT_ONCE = 1 << 17  # elements, so that a block of logits is exponentiated in the cache
 
-_LOGITS = Need(
+LOGITS = Need(
     "logits of shape [samples, tokens, vocabulary]",
-    lambda r: r.layout.tokens and r.output.ndim == 3,
+    lambda r: bool(r.layout.tokens or r.generates) and r.output.ndim == 3,
 )
 _TOKEN_IDS = Need(
     "a model whose input is token ids", lambda r: r.evidence.sample.token_ids is not None
+)
+_CONTINUES = Need(
+    "a model that continues its input. For an encoder-decoder, use kl or words_changed",
+    lambda r: r.generates != "answer",
 )
 _CAUSAL = Need(
     "a model that predicts the next token, and this one sees the tokens that follow",
@@ -27,7 +31,10 @@ _CAUSAL = Need(
 
 
 @register(
-    "perplexity", "language modelling", needs_labels=False, needs=(_LOGITS, _TOKEN_IDS, _CAUSAL)
+    "perplexity",
+    "language modelling",
+    needs_labels=False,
+    needs=(_CONTINUES, LOGITS, _TOKEN_IDS, _CAUSAL),
 )
 class NextToken(SummedMetric):
     """Each position predicts the input's next token, unless the labels name other targets."""
@@ -65,7 +72,7 @@ class NextToken(SummedMetric):
         )
 
     def _sums(self, logits: Array, rows: Array, targets: Array) -> tuple[float, float, float]:
-        loss, right, step = 0.0, 0, max(_BLOCK // logits.shape[1], 1)
+        loss, right, step = 0.0, 0, max(LOGITS_AT_ONCE // logits.shape[1], 1)
         with np.errstate(all="ignore"):
             for start in range(0, len(rows), step):
                 block = logits[rows[start : start + step]].astype(np.float32, copy=False)

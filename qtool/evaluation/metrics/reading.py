@@ -45,7 +45,7 @@ class Reading:
         self.rows = layout.all_rows(self.output)
         self.labels = evidence.labels
         self.has_boxes = any(label.ndim == 2 and label.shape[1] == 5 for label in self.labels)
-        self.hints = evidence.dataset.hints
+        self.hints, self.generates = evidence.dataset.hints, evidence.model.generates
         self.head = self._find_head(named)
         own_labels = () if self.is_float else class_labels(evidence.model.model)
         if own_labels and own_labels == evidence.dataset.class_names:
@@ -67,9 +67,11 @@ class Reading:
 
     @property
     def writes_text(self) -> bool:
-        """Whether it scores the alphabet at each step of a clip."""
+        """Whether it generates text, or scores the alphabet at each step of a clip."""
         alphabet = self.hints.alphabet
-        return bool(alphabet and self.output.shape[2:] == (len(alphabet.pieces),))
+        return bool(
+            self.generates or (alphabet and self.output.shape[2:] == (len(alphabet.pieces),))
+        )
 
     @property
     def gives_score(self) -> bool:
@@ -89,13 +91,16 @@ class Reading:
     @cached_property
     def sees_later_tokens(self) -> bool:
         sample = self.evidence.sample
+        if self.generates:
+            return False
         ids = next(name for name, feed in sample.feeds.items() if feed is sample.token_ids)
         feeds = next(self.evidence.dataset.subset([0]).batches(1)).feeds
         return sees_later_tokens(self.evidence.run, feeds, ids, self.layout.name)
 
     @property
     def scores_next_token(self) -> bool:
-        return "perplexity" in self.names or self.task == "language modelling"
+        is_implied = self.task == "language modelling" and self.generates != "answer"
+        return "perplexity" in self.names or is_implied
 
     @property
     def class_names(self) -> Sequence[str] | None:

@@ -9,11 +9,12 @@ from qtool.evaluation.metrics.reading import Reading
 from qtool.evaluation.metrics.registry import Need, register
 from qtool.evaluation.results import MetricResult, Texts
 from qtool.evaluation.samples import Sample
+from qtool.generation.runner import TEXT
 from qtool.signature import Array
 
 _NAMES = ("wer", "cer", "words_changed")
 _WRITES = Need(
-    "a CTC model, with its vocab.json beside it or given as --tokenizer",
+    "a generative model, or a CTC model with its vocab.json beside it or given as --tokenizer",
     lambda reading: reading.writes_text,
 )
 _NO_WORDS = "the transcripts hold no words"
@@ -35,12 +36,15 @@ class ErrorRates(SummedMetric):
 
     def __init__(self, reading: Reading, names: tuple[str, ...]) -> None:
         super().__init__(reading, names)
-        assert reading.hints.alphabet is not None
-        self._pieces = reading.hints.alphabet.pieces
+        self._pieces = reading.hints.alphabet.pieces if reading.hints.alphabet else ()
 
     def add(self, sample: Sample) -> Change | None:
-        texts = [self._text(output) for output in both(sample, self._layout.name)]
-        truth = None if sample.label is None else str(label_of(sample).item())
+        if TEXT in sample.reference:
+            texts = [str(outputs[TEXT].item()) for outputs in (sample.reference, sample.quantized)]
+        else:
+            texts = [self._text(output) for output in both(sample, self._layout.name)]
+        is_text = sample.label is not None and sample.label.dtype.kind == "U"
+        truth = str(label_of(sample).item()) if is_text else None
         before, after, right = map(words_of, (*texts, truth or ""))
         sums = [
             [

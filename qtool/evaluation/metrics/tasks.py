@@ -54,7 +54,7 @@ def choose_task(
     names = list(dict.fromkeys([*(named if chosen else implied), *extra]))
     if "mae" in names and "rmse" not in names:
         names.append("rmse")  # it tells whether the float model only guesses
-    if not set(names) <= set(implied) and (named or not task):
+    if not set(names) <= set(implied) and (named or not task) and not reading.generates:
         task = task_of(names[0])
     if reading.head:
         output = evidence.sample.reference[reading.layout.name]

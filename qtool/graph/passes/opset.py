@@ -26,12 +26,18 @@ def upgrade_opset(editor: Editor) -> None:
     fold_constants(editor, SMALL_ELEMENTS)
     editor.tidy()
     infer_shapes(model)
+    convert_opset(model, PER_AXIS_OPSET)
+
+
+def convert_opset(model: ir.Model, target: int) -> None:
+    """In place. A model that cannot be converted is left as it was."""
+    version = model.opset_imports[""]
     try:
-        proto = onnx.version_converter.convert_version(skeleton(model), PER_AXIS_OPSET)
+        proto = onnx.version_converter.convert_version(skeleton(model), target)
     except Exception as error:  # the converter raises its C++ exceptions under several types
         raise QtoolError(
-            f"The model cannot be converted from opset {version} to {PER_AXIS_OPSET}: "
-            f"{brief(error)}. Export it again with opset {PER_AXIS_OPSET} or later."
+            f"The model cannot be converted from opset {version} to {target}: "
+            f"{brief(error)}. Export it again with opset {target} or later."
         ) from error
     hide_map_types(proto.graph)
     upgraded = ir.serde.deserialize_model(proto)

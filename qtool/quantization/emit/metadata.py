@@ -100,7 +100,7 @@ def _describe_maps(context: PlanningContext, plan: Plan) -> dict[str, object] | 
     layers = {
         layer.name: [m and numbers.setdefault(m, len(numbers)) for m in (p.input_map, p.output_map)]
         for layer in context.layers
-        if (p := plan[layer]).input_map or p.output_map
+        if ((p := plan[layer]).input_map or p.output_map) and not p.formats.weights.block
     }
     return {"maps": [_encode(m) for m in numbers], "layers": layers} if layers else None
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
 from qtool import progress
 from qtool.calibration.probe import Probe
@@ -14,11 +15,10 @@ from qtool.data.dataset import Dataset
 from qtool.graph.layers import Layer
 from qtool.graph.padding import same_pads
 from qtool.graph.query import attribute
-from qtool.quantization.context import PlanningContext
 from qtool.resources import Resources
 from qtool.signature import Array
 
-_BYTES_PER_PASS = 1 << 30
+_BYTES_PER_PASS = 640 << 20
 _ROWS_PER_CALL = 256
 _SHALLOW = 32  # a depthwise filter has so few weights that this many rows a call tell enough
 _ROWS_PER_PRODUCT = 1024
@@ -34,16 +34,17 @@ class Covariance:
 
 
 def covariances(
-    context: PlanningContext,
+    model: ir.Model,
     layers: Sequence[Layer],
     dataset: Dataset,
     resources: Resources,
+    rows_per_call: int = _ROWS_PER_CALL,
 ) -> Iterator[tuple[Layer, Covariance]]:
     """The matrices of a large model do not fit in memory together, so it takes several passes."""
     for chunk in _chunks(layers):
         sites = {layer.input: Site() for layer in chunk}
-        probe = Probe(context.model, sites, resources)
-        gatherers = {_key(layer): _Gatherer(layer) for layer in chunk}
+        probe = Probe(model, sites, resources)
+        gatherers = {_key(layer): _Gatherer(layer, rows_per_call) for layer in chunk}
         with progress.task("Measuring layers' inputs", len(dataset)) as advance:
             for batch in dataset.batches(1):
                 tensors = probe.run(batch)
@@ -54,7 +55,9 @@ def covariances(
                 advance(batch.count)
         del probe
         results = {key: gatherer.result() for key, gatherer in gatherers.items()}
+        del gatherers
         yield from ((layer, found) for layer in chunk if (found := results[_key(layer)]))
+        del results
 
 
 def _key(layer: Layer) -> object:
@@ -78,11 +81,11 @@ def _chunks(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
 
 
 class _Gatherer:
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, rows_per_call: int) -> None:
         self.layer = layer
         self._random = np.random.default_rng(0)
         _, _, inputs, taps = layer.filter_shape
-        self._rows_per_call = _SHALLOW if inputs == 1 and taps <= _SHALLOW else _ROWS_PER_CALL
+        self._rows_per_call = _SHALLOW if inputs == 1 and taps <= _SHALLOW else rows_per_call
         self._waiting: list[Array] = []
         self._rows = 0
         self._origin = self._sums = self._products = np.zeros(0)
