@@ -4,6 +4,8 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
+import numpy as np
+
 from qtool import progress
 from qtool.data.dataset import Batch, Dataset
 from qtool.data.subsets import spread
@@ -21,6 +23,7 @@ from qtool.evaluation.sanity import InputRanges
 from qtool.evaluation.tally import Tallies, Tally
 from qtool.generation.runner import guided, prompted
 from qtool.graph.load import ModelFile
+from qtool.signature import Array
 
 MAX_BATCH_SIZE, BATCH_BYTES = 16, 4 << 20
 # Where a range spans the call, a larger batch is a harder test.
@@ -56,8 +59,7 @@ class Comparison:
         self._sample_bytes = _sample_bytes(batch, outputs)
         sample = next(split(guided(batch, outputs), count(), outputs, outputs))
         layouts = {str(v.name): layout_of(v, sample) for v in model.results}
-        seen = spread(dataset, _LABELS_SEEN).batches(2) if batch.labels is not None else ()
-        labels = [s.label for b in seen for s in split(b, count(), {}, {}) if s.label is not None]
+        labels = [] if batch.labels is None else _some_labels(dataset)
         evidence = Evidence(model, sample, labels, dataset, lambda x: as_outputs(self.run_float(x)))
         task = choose_task(evidence, layouts, self.options, self.gates.metric_names)
         fidelities = [Fidelity(lay, outputs[n].dtype.kind == "f") for n, lay in layouts.items()]
@@ -128,6 +130,23 @@ class Comparison:
                 raise
         batch = next(first.batches(1))
         return batch, as_outputs(self.run_float(batch.feeds))
+
+
+def _some_labels(dataset: Dataset) -> list[Array]:
+    """From all over the data, in twos. If they show only one value, another is looked for."""
+
+    def twos(of: Dataset) -> Iterator[list[Array]]:
+        for batch in of.batches(2):
+            yield [x.label for x in split(batch, count(), {}, {}) if x.label is not None]
+
+    labels = [label for two in twos(spread(dataset, _LABELS_SEEN)) for label in two]
+
+    def varies(others: list[Array]) -> bool:
+        return any(not np.array_equal(label, labels[0]) for label in others)
+
+    if labels and labels[0].size == 1 and not varies(labels):
+        labels.extend(next((two for two in twos(dataset) if varies(two)), []))
+    return labels
 
 
 def _has_batch_axis(batch: Batch, outputs: Outputs) -> bool:

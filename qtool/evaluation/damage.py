@@ -27,18 +27,20 @@ def _noise_share(db: float) -> float:
 
 
 class SampleDamage:
-    """Counts lost samples. One is lost if its error is large beside it and beside the median one.
+    """Counts lost samples. One is lost if its error is large beside it and beside a usual one.
 
-    The median is known only at the end, so both powers are kept as histograms.
+    That is the median one. A single number is often near zero, so for those it is the upper
+    quartile. It is known only at the end, so both powers are kept as histograms.
     """
 
     def __init__(self) -> None:
-        self._samples = 0
+        self._samples = self._vectors = 0
         self._signals = np.zeros(_LEVELS, np.int64)
         self._suspect_noises = np.zeros(_LEVELS, np.int64)
 
     def add(self, expected: Array, actual: Array, signal: float, noise: float) -> None:
         self._samples += 1
+        self._vectors += expected.size > 1
         low, high, count = float(expected.min()), float(expected.max()), expected.size
         if (ordinary := _without_markers(expected, max(-low, high))) is not None:
             kept = expected[ordinary].astype(np.float64)
@@ -52,12 +54,14 @@ class SampleDamage:
 
     def merge(self, other: "SampleDamage") -> None:
         self._samples += other._samples
+        self._vectors += other._vectors
         self._signals += other._signals
         self._suspect_noises += other._suspect_noises
 
     def signs(self) -> Iterator[str]:
-        median = int(np.searchsorted(self._signals.cumsum(), self._signals.sum() / 2))
-        lost = int(self._suspect_noises[max(median - int(LOST_DB), 0) :].sum())
+        place = self._signals.sum() * (0.5 if self._vectors else 0.75)
+        usual = int(np.searchsorted(self._signals.cumsum(), place))
+        lost = int(self._suspect_noises[max(usual - int(LOST_DB), 0) :].sum())
         if lost > LOST_SAMPLE_SHARE * self._samples and (lost > 1 or self._samples == 1):
             yield f"is under {LOST_DB:g} dB in {lost:,} of {self._samples:,} samples"
 

@@ -143,3 +143,9 @@ def test_a_list_may_change_its_length_but_not_lose_its_entries(tmp_path, noise, 
     scores = score(comparison, run)
     assert scores.outputs["y"].broken_samples > 10
     assert bool(scores.collapse_signs) == is_dead
+
+
+def test_a_score_that_is_often_near_zero_is_judged_by_the_larger_ones(tmp_path):
+    scores = normal(40, 1) * np.where(np.arange(40) % 3, 1e-3, 5)[:, None]
+    assert not signs(tmp_path, scores, scores + 0.01 * normal(40, 1, seed=1))
+    assert signs(tmp_path, scores, scores + 5 * normal(40, 1, seed=1))

@@ -138,3 +138,10 @@ def test_the_output_that_fits_the_labels_is_read(tmp_path):
         return score(comparison, comparison.run_float).metrics["top1"].float
 
     assert (top1(), top1(metric="top1"), top1(metric="top1", metric_output="features")) == (1, 1, 0)
+
+
+def test_scores_of_pairs_are_found_even_if_nearly_all_are_equal(tmp_path):
+    vectors, scores = np.random.default_rng(0).standard_normal((96, 8)), np.zeros(48)
+    scores[[1, 2]] = 0.4, 0.8
+    found = Echo(tmp_path, vectors, vectors, scores.repeat(2), output="embedding").scores()
+    assert found.primary_metric == "spearman"
