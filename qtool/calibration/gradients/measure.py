@@ -70,7 +70,9 @@ def measure_sensitivities(
 ) -> Sensitivities:
     """The result does not depend on the number of threads. With `generates`, the error is KL."""
     try:
-        return _measure(_Measurer(Tape(model, resources), generates), dataset, resources)
+        return _measure(
+            _Measurer(Tape(model, resources, in_stages=generates), generates), dataset, resources
+        )
     except QtoolError as error:  # the model runs, but not with all of its tensors as outputs
         warn(f"What each layer costs at the outputs is guessed, and not measured. {error}")
         return Sensitivities()
@@ -140,20 +142,26 @@ class _Measurer:
 
     @np.errstate(all="ignore")
     def survey(self, batch: Batch) -> _Survey:
-        tensors, moments = self._tape.forward(batch.feeds), {}
-        arrays = [x for x in tensors.values() if isinstance(x, np.ndarray)]
-        work = 1.0 + _WORK_OF_A_VALUE * sum(x.size for x in arrays)
-        for layer in self.layers.values():
-            work += (
-                np.size(tensors.get(str(layer.output.name), ())) * layer.tensor.size / layer.outputs
-            )
-        for value, layer in (self._results | {x.input: x for x in self.layers.values()}).items():
-            if is_float_array(x := tensors.get(str(value.name))):
+        layers, ends, moments, work, size = self.layers.values(), {}, {}, 1.0, 1
+        depths = {x.output.name: x.tensor.size / x.outputs for x in layers}
+        watched = {
+            v.name: (v, x) for v, x in (self._results | {x.input: x for x in layers}).items()
+        }
+        judged = {value.name: value for value in self.ends}
+        for name, x in self._tape.forward(batch.feeds).items():
+            if isinstance(x, np.ndarray):
+                work, size = (
+                    work + (_WORK_OF_A_VALUE + depths.get(name, 0)) * x.size,
+                    size + x.nbytes,
+                )
+            if name in judged and is_float_array(x):
+                ends[judged[name]] = x
+            if name in watched and is_float_array(x):
+                value, layer = watched[name]
                 x = batch.real_tokens(x, layer.channel_axis)
                 x = _by_channel(limit_loud_tokens(x) if layer.reads_rows else x, layer.channel_axis)
                 moments[value] = np.array([x.min((0, 2)), x.max((0, 2)), x.mean((0, 2))])
-        ends = {v: x for v in self.ends if is_float_array(x := tensors[str(v.name)])}
-        return _Survey(ends, moments, work, 1 + sum(x.nbytes for x in arrays))
+        return _Survey({v: ends[v] for v in self.ends if v in ends}, moments, work, size)
 
     @np.errstate(all="ignore")
     def prepare(self, calls: list[Batch], surveys: list[_Survey]) -> None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from qtool.calibration.gradients.fused import FUSED_RULES
 from qtool.calibration.gradients.rules import RULES, Step
+from qtool.calibration.gradients.stages import StagedTensors, Stages
 from qtool.graph.parts import open_part, read_from_outside
 from qtool.graph.query import constant, is_op
 from qtool.graph.randomness import repeatable, seeded
@@ -32,25 +33,19 @@ _PICKING = (
 class Tape:
     """Covers the main graph. Many threads may use it at once."""
 
-    def __init__(self, model: ir.Model, resources: Resources) -> None:
+    def __init__(self, model: ir.Model, resources: Resources, *, in_stages: bool = False) -> None:
+        """`in_stages` takes one more forward pass, and a fraction of the memory."""
         self.model = repeatable(model)
         self._resources = replace(resources, threads=1)
-        copy = self.model.clone()
-        for value in (value for node in copy.graph for value in node.outputs):
-            is_tensor = value.type is None or isinstance(value.type, ir.TensorType)
-            if value.name and is_tensor and not value.is_graph_output():
-                copy.graph.outputs.append(value)
-        forget_shapes(copy)
-        config = {"session.disable_prepacking": "1"}  # packed weights are a second copy
-        self._session = open_in_ort(
-            copy, what="the float model", resources=self._resources, config=config, optimise=False
-        )
+        self._source = (Stages if in_stages else _open_exposed)(self.model, self._resources)
         self._parts: dict[ir.Node, OrtSession] = {}
         self._lock = threading.Lock()
 
     def forward(self, feeds: Feeds) -> Tensors:
         feeds = seeded(feeds, self.model)
-        return {**feeds, **self._session.run(feeds)}
+        if isinstance(self._source, Stages):
+            return StagedTensors(self._source, feeds)
+        return {**feeds, **self._source.run(feeds)}
 
     def backward(
         self, tensors: Tensors, seeds: Gradients, random: np.random.Generator
@@ -104,6 +99,19 @@ class Tape:
         places = np.nan_to_num(picked.ravel()).clip(0, size).astype(np.intp).clip(0, size)
         sums = np.bincount(places, step.g.ravel(), size + 1)
         return sums[1:].astype(np.float32).reshape(step.x.shape)
+
+
+def _open_exposed(model: ir.Model, resources: Resources) -> OrtSession:
+    copy = model.clone()
+    for value in (value for node in copy.graph for value in node.outputs):
+        is_tensor = value.type is None or isinstance(value.type, ir.TensorType)
+        if value.name and is_tensor and not value.is_graph_output():
+            copy.graph.outputs.append(value)
+    forget_shapes(copy)
+    config = {"session.disable_prepacking": "1"}  # packed weights are a second copy
+    return open_in_ort(
+        copy, what="the float model", resources=resources, config=config, optimise=False
+    )
 
 
 def is_float_array(x: object) -> TypeGuard[Array]:
