@@ -95,8 +95,8 @@ def sought(gates: Gates, default: Attempt) -> Gates:
 
     Blocks have no such aim, since their default is set by its size.
     """
-    has_blocks = any(x.treatment.endswith("_blocks") for x in default.quantization.layers)
-    aim = None if has_blocks or default.measured.lowest_sqnr_db is None else AIMED_SQNR_DB
+    has_aim = default.measured.lowest_sqnr_db is not None and not default.quantization.has_blocks
+    aim = AIMED_SQNR_DB if has_aim else None
     return gates if is_budget(gates) else Gates(min_sqnr=aim, allow_collapse=gates.allow_collapse)
 
 

@@ -59,10 +59,7 @@ def evaluate(
     quantized = open_like(reference, quantized_model)
     check_pair(reference, quantized)
     quantization = _recorded_in(quantized)
-    planned = quantization.layers if quantization else []
-    if layer_options.layers and (
-        reference.generates or any(x.treatment.endswith("_blocks") for x in planned)
-    ):
+    if layer_options.layers and (reference.generates or (quantization and quantization.has_blocks)):
         raise QtoolError(
             "--layers cannot analyse a generative model or weights in blocks. Leave it out: the "
             "report of `qtool quantize` lists what each of those layers costs."

@@ -162,6 +162,7 @@ def _layers(file: ModelFile, resources: Resources) -> list[QuantizedLayer]:
             continue
         kernel = kernels.get(mark)
         fused = (kernel or (node.op_type if kernels else "")) in INTEGER_OPS
+        fused |= kernel == "MatMulNBits" and ort_fusion.rounds_by_block(node)
         reason = "" if fused else ort_fusion.why_float(node, kernel) if kernel else unknown
         facts = mark in saturating, kernel, fused, reason, *saturating.get(mark, (0, 0))
         layers.append(QuantizedLayer(name, node.op_type, *facts))

@@ -14,6 +14,9 @@ from qtool.graph.save import open_in_ort
 from qtool.graph.validate import all_nodes
 from qtool.resources import Resources
 
+INT8_ACCURACY_LEVEL = 4
+"""MatMulNBits then rounds its input to 8 bits."""
+
 _BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
 
 
@@ -36,6 +39,14 @@ def kernels_by_mark(model: ir.Model, resources: Resources) -> dict[str, str]:
         open_in_ort(model, options=options, config=config, resources=resources)
         nodes = all_nodes(onnx.load(path, load_external_data=False).graph.node)
     return {found: node.op_type for node in nodes for found in re.findall(r"<\d+>", node.name)}
+
+
+def rounds_by_block(node: ir.Node) -> bool:
+    """Whether a layer that runs as MatMulNBits has weights in blocks, and 8-bit inputs."""
+    if node.op_type == "MatMulNBits":
+        return bool(attribute(node, "accuracy_level") == INT8_ACCURACY_LEVEL)
+    weights = _dequantizer(input_at(node, 1))
+    return bool(weights and attribute(weights, "block_size"))
 
 
 def why_float(node: ir.Node, kernel: str) -> str:

@@ -8,6 +8,7 @@ from qtool.evaluation.gates import COLLAPSE
 from qtool.evaluation.sanity import guessing
 from qtool.report import commands
 from qtool.report.schema import Report
+from qtool.report.wording import precision
 
 WEAK_SQNR_DB = 15.0
 WEAK_CHANNEL_DB = 3.0
@@ -19,7 +20,8 @@ _COST_GATES = ("min-int8-share", "max-size", "min-speedup")
 def advice(report: Report) -> Iterator[str]:
     made, role = report.quantization, report.data.measured_on
     if report.command == "quantize" and made and not made.calibration:
-        yield "Add `--data` with a hundred typical inputs, for a faster and more accurate model."
+        gain = "a" if made.has_blocks else "a faster and"
+        yield f"Add `--data` with a hundred typical inputs, for {gain} more accurate model."
     failed = {gate.name for gate in report.gates if not gate.passed}
     is_weak = report.lowest_sqnr_db is not None and report.lowest_sqnr_db < WEAK_SQNR_DB
     if mistakes := list(_for_preprocessing(report)):
@@ -58,6 +60,9 @@ def _for_accuracy(report: Report) -> Iterator[str]:
     if report.judged_in not in (None, report.engine.name) and options.get("target") == "vnni":
         yield _requantize(report, "Make a file that is right on every CPU", target="cpu")
         return
+    if made and made.has_blocks:
+        yield from _for_blocks(report)
+        return
     if options.get("activations") == "dynamic":
         yield _requantize(report, "Keep samples out of each other's ranges", activations="auto")
     for name, output in report.outputs.items():
@@ -88,6 +93,15 @@ def _for_accuracy(report: Report) -> Iterator[str]:
         yield _requantize(report, "Spend more time and size on accuracy", min_sqnr=goal)
 
 
+def _for_blocks(report: Report) -> Iterator[str]:
+    if precision(report) == "int4":
+        share = min(round(125 * report.models.size_ratio) + 1, 100)
+        yield _requantize(report, "Give more layers 8 bits", max_size=f"{share}%")
+        yield _requantize(report, "Give all layers 8 bits", weights="int8")
+    else:
+        yield "Loosen the gates, or keep the costliest layers of the report float with `--exclude`."
+
+
 def _requantize(report: Report, purpose: str, **changes: JsonValue) -> str:
     if command := commands.quantize_again(report, **changes):
         return _step(purpose, command)
@@ -99,6 +113,8 @@ def _step(purpose: str, command: str | None) -> str:
 
 
 def _suitable_gate(report: Report) -> str:
+    if report.primary_metric == "words_changed":  # the float model's is 0, so it has no percent
+        return "--max-drop words_changed=5"
     if report.metrics and not guessing(report, report.data.samples, report.primary_metric):
         return "--max-drop 1%"
     return "--min-agreement 99%" if report.lowest_sqnr_db is None else "--min-sqnr 20"

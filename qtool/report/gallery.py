@@ -10,7 +10,7 @@ from qtool.data.dataset import Dataset
 from qtool.evaluation.results import Box, ChangedSample, Texts
 from qtool.report.schema import Report
 from qtool.report.tables import EFFECT_TONES
-from qtool.report.wording import Tone, quantity
+from qtool.report.wording import Tone, precision, quantity
 from qtool.signature import Array
 
 MOST_CARDS = 12
@@ -59,11 +59,11 @@ def gallery(report: Report, dataset: Dataset | None) -> list[Card]:
     listed = report.changes.listed[:MOST_CARDS] if dataset else []
     if any(sample.texts and sample.texts.prompt is not None for sample in listed):
         listed = [sample for sample in listed if sample.texts]
-    cards = (_card(sample, dataset) for sample in listed if dataset)
+    cards = (_card(sample, dataset, precision(report).title()) for sample in listed if dataset)
     return [card for card in cards if card]
 
 
-def _card(sample: ChangedSample, dataset: Dataset) -> Card | None:
+def _card(sample: ChangedSample, dataset: Dataset, title: str) -> Card | None:
     shown, written = dataset.show(sample.position), sample.texts
     texts = shown.texts
     if sample.chosen:
@@ -83,7 +83,7 @@ def _card(sample: ChangedSample, dataset: Dataset) -> Card | None:
         marks = bool(sample.texts)
         answers += [
             Answer("Float", _runs(before, after, marks)),
-            Answer("Quantized", _runs(after, before, marks)),
+            Answer(title, _runs(after, before, marks)),
         ]
     if label is not None:
         answers.append(Answer("Label", [(_cut(label), False)]))

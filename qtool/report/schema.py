@@ -75,6 +75,10 @@ class Quantization(Section):
     interface: Interface | None = None
     budget: Budget | None = None
 
+    @property
+    def has_blocks(self) -> bool:
+        return any(layer.treatment in ("int4_blocks", "int8_blocks") for layer in self.layers)
+
 
 class Report(Measurements):
     """A quantized model against its float original. Fields may be added within a schema version."""

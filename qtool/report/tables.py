@@ -106,12 +106,17 @@ def metrics(report: Report) -> Table:
     columns = [
         "",
         ">Float",
-        ">Int8",
+        f">{wording.precision(report).title()}",
         ">Drop" if report.metrics else ">Ratio",
         f">{wording.level(report)} interval",
     ]
     width = 5 if report.metrics else 4
-    return Table("Float against int8", columns[:width], [row[:width] for row in rows], note=note)
+    return Table(
+        f"Float against {wording.precision(report)}",
+        columns[:width],
+        [row[:width] for row in rows],
+        note=note,
+    )
 
 
 def baseline(report: Report) -> Table:
@@ -168,7 +173,7 @@ def classes(report: Report) -> Table:
         for each in ranked
     ]
     note = "The largest drop comes first. A class with few objects moves a lot by chance."
-    columns = ("Class", ">Objects", ">Float", ">Int8", ">Drop")
+    columns = ("Class", ">Objects", ">Float", f">{wording.precision(report).title()}", ">Drop")
     return Table("Average precision by class", columns, rows, note=note)
 
 
@@ -258,7 +263,13 @@ def changed_samples(report: Report) -> Table:
         )
         for sample in changes.listed
     ]
-    columns = ("Sample", *(["Effect", "Label"] if labelled else []), "Float", "Int8", ">SQNR")
+    columns = (
+        "Sample",
+        *(["Effect", "Label"] if labelled else []),
+        "Float",
+        wording.precision(report).title(),
+        ">SQNR",
+    )
     tones = {(row, 1): EFFECT_TONES.get(s.effect, "plain") for row, s in enumerate(changes.listed)}
     shown = f" The worst {len(answers)} are listed." * (changes.total > len(answers))
     table = Table("Samples that changed", columns, answers, tones, changes_sentence(report) + shown)

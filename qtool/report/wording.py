@@ -196,3 +196,8 @@ def code_spans(text: str) -> list[tuple[str, bool]]:
     """The parts of a next step, and whether each is a command or an option."""
     parts = re.split(r"`((?:qtool |--)[^`]*)`", text)
     return [(part, index % 2 == 1) for index, part in enumerate(parts)]
+
+
+def precision(report: Report) -> str:
+    layers = report.quantization.layers if report.quantization else []
+    return "int4" if any(layer.treatment == "int4_blocks" for layer in layers) else "int8"

@@ -106,6 +106,12 @@ class BlockPlanner:
         (rung,) = Ladder(self._groups, self.whole, is_wanted).at([decisions.prices])
         plan = self._rest.plan(self._rest.decisions(self._rest.default()))
         plan.prices = rung.prices
+        if self._rest.context is not self.context:
+            for planned in (plan[layer] for layer in self.context.layers):
+                if planned.formats.treatment == "weight_only":
+                    planned.reason = (
+                        "a generative model has no fixed ranges, and it takes no blocks"
+                    )
         with progress.task("Rounding the blocks", len(self._sets)) as advance:
             for matrices, (_, reading, choices) in zip(
                 self._sets, chosen(self._groups, rung), strict=True

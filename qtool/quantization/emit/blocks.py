@@ -11,6 +11,7 @@ import onnx_ir as ir
 from qtool.errors import QtoolError
 from qtool.graph.edit import Editor
 from qtool.graph.layers import Layer, Weight, find_layers, find_other_weights
+from qtool.graph.ort_fusion import INT8_ACCURACY_LEVEL
 from qtool.graph.passes.opset import convert_opset
 from qtool.graph.query import channel_vector, input_at, is_op, operand, rank
 from qtool.quantization.blocks.rounding import in_blocks
@@ -22,7 +23,6 @@ from qtool.signature import Array
 _FLOAT = ir.DataType.FLOAT
 _CONTRIB = "com.microsoft"
 _BLOCKS_OPSET, _BLOCKS_IR_VERSION = 21, 10
-_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level
 # By operator: the inputs that its result is proportional to.
 _GAINS = {
     "LayerNormalization": (1, 2),
@@ -118,11 +118,15 @@ class BlockWriter:
             node.op_type, operands = "MatMul", [source, self._dequantized(layer, planned)]
         else:
             codes, steps, *points = self._packed_parts(planned, layer.name)
-            operands = [source, codes, self._in_float32(steps), *points]
+            # With its optimiser off, ONNX Runtime 1.32 gives zeros if the codes are constant and
+            # the steps are not. With it on, both operators are folded away.
+            if steps.dtype != _FLOAT:
+                codes = editor.add(node, "Identity", [codes], f"{layer.name}_codes")
+            operands = [source, codes, self._in_float32(steps, node), *points]
             node.op_type, node.domain = "MatMulNBits", _CONTRIB
             editor.model.opset_imports.setdefault(_CONTRIB, 1)
             attributes = {"K": layer.inputs, "N": layer.outputs, "bits": stored.bits}
-            attributes |= {"block_size": stored.block, "accuracy_level": _INT8_ACTIVATIONS}
+            attributes |= {"block_size": stored.block, "accuracy_level": INT8_ACCURACY_LEVEL}
         node.attributes.clear()
         node.attributes.update({key: ir.AttrInt64(key, x) for key, x in attributes.items()})
         node.resize_inputs(len(operands))
@@ -175,7 +179,7 @@ class BlockWriter:
             return self._editor.constant(f"{name}_{part}", packed)
 
         steps = self._editor.constant(f"{name}_steps", np.ascontiguousarray(weights.scale.T))
-        inputs = [constant("codes", weights.codes[0, :, :, 0]), self._in_float32(steps)]
+        inputs = [constant("codes", weights.codes[0, :, :, 0]), self._in_float32(steps, layer.node)]
         if weights.zero_points is not None:
             inputs.append(constant("zeros", weights.zero_points))
         layout = {"axis": 0, "block_size": stored.block}
@@ -196,14 +200,11 @@ class BlockWriter:
             ]
         return self._packed[id(weights)]
 
-    def _in_float32(self, steps: ir.Value) -> ir.Value:
+    def _in_float32(self, steps: ir.Value, reader: ir.Node) -> ir.Value:
         """A runtime does this once, as it loads the file."""
         if steps.dtype == _FLOAT:
             return steps
-        casts = (node.outputs[0] for node in steps.consumers() if is_op(node, "Cast"))
-        return next(casts, None) or self._editor.add(
-            steps, "Cast", [steps], f"{steps.name}32", to=_FLOAT
-        )
+        return self._editor.add(reader, "Cast", [steps], f"{steps.name}32", to=_FLOAT)
 
 
 def _weights_of(planned: WeightPlan) -> QuantizedWeights:
