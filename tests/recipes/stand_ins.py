@@ -17,6 +17,8 @@ from PIL import Image
 from pyarrow import parquet
 from tokenizers import BertWordPieceTokenizer
 
+from tests.generation import models as generative
+
 COLOURS = ("red", "green", "blue")  # not in alphabetical order, so the class names matter
 WORDS = [f"word{number}" for number in range(60)]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *WORDS, *(f"[unused{n}]" for n in range(36))]
@@ -196,6 +198,28 @@ def speech_recognition(rng):
     ]
     outputs = {"logits": ["batch_size", "steps", len(ALPHABET)]}
     save_model("wav2vec2/model.onnx", nodes, {"input_values": TOKENS}, outputs, weights)
+
+
+def whisper(rng):
+    generative.seq2seq(Path("whisper"), speech=True)
+    for split in ("train", "test"):
+        for index in range(6):
+            soundfile.write(new(f"clips/{split}/{index}.wav"), rng.normal(0, 0.1, 8000), 16000)
+
+
+def language_model(rng):
+    """Its texts are its own, so that it predicts them better than chance."""
+    folder = generative.llama(Path("smollm2"))
+    for split in ("train", "test"):
+        ids = []
+        for _ in range(12):
+            window = [generative.START]
+            while len(window) < generative.POSITIONS:
+                scores = generative.whole_logits(folder, window)[-1]
+                scores[: len(generative.MARKERS)] = -np.inf
+                window.append(int(np.argmax(scores + rng.gumbel(size=scores.shape))))
+            ids += window[1:]
+        Path(f"{split}.txt").write_text(" ".join(generative.WORDS[index] for index in ids))
 
 
 def scikit_learn(rng):

@@ -24,6 +24,8 @@ RECIPES = {
     "Embedding model": (stand_ins.embedding_model, ["spearman", "embedding_cosine"]),
     "Reranker": (stand_ins.reranker, ["ndcg"]),
     "Speech recognition": (stand_ins.speech_recognition, ["wer"]),
+    "Whisper": (stand_ins.whisper, ["words_changed"]),
+    "Language model": (stand_ins.language_model, ["perplexity"]),
     "scikit-learn": (stand_ins.scikit_learn, ["top1"]),
 }
 
@@ -42,7 +44,7 @@ def run(arguments, status):
 
 def damage(path, rng):
     """Sets most int8 weights to 0 and moves the rest, as a faulty converter might."""
-    (path,) = path.rglob("*.onnx") if path.is_dir() else [path]
+    path = min(path.rglob("*.onnx")) if path.is_dir() else path
     model = onnx.load(path)
     for tensor in model.graph.initializer:
         codes = numpy_helper.to_array(tensor)
@@ -73,10 +75,12 @@ def test_the_recipe_passes_and_a_damaged_model_fails(title, tmp_path, monkeypatc
         report = run(gate, 0)
         assert report["data"]["measured_on"] == "held_out"
         assert next(iter(report["metrics"])) == metric
-        perfect = 0 if metric == "wer" else 1
-        assert report["metrics"][metric]["float"] == pytest.approx(perfect, abs=0.05)
+        perfect = 0 if metric in ("wer", "words_changed") else 1
+        if metric != "perplexity":
+            assert report["metrics"][metric]["float"] == pytest.approx(perfect, abs=0.05)
 
     damage(Path(quantize[quantize.index("-o") + 1]), rng)
     for gate in gates:
-        own_gate, _collapse = run(gate, 1)["gates"]
-        assert not own_gate["passed"]
+        *own_gates, _collapse = run(gate, 1)["gates"]
+        assert own_gates
+        assert not any(each["passed"] for each in own_gates)
