@@ -57,7 +57,7 @@ def perceptron(path, fault=None, *, seed=0, names=LAYERS):
 
 def miss_the_fault(monkeypatch):
     """Calibration measures no sensitivities, so that only a check can find the fragile layer."""
-    monkeypatch.setattr(passes, "measure_sensitivities", lambda *_: Sensitivities())
+    monkeypatch.setattr(passes, "measure_sensitivities", lambda *_, **__: Sensitivities())
 
 
 def treatments(report):

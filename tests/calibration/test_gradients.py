@@ -66,6 +66,7 @@ BODIES = [
     "y = InstanceNormalization(x, Gain, Gain)",
     "y = LayerNormalization(x, Vector, Vector)",
     "y = RMSNormalization(x, Vector)",
+    "y = SimplifiedLayerNormalization<axis=-1, epsilon=0.00001>(x, Vector)",
     "y = MatMul(x, M)",
     "y = MatMul(x, Vector)",
     "t = Transpose<perm=[0,1,3,2]>(x) y = MatMul(t, x)",

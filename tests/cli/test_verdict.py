@@ -130,5 +130,5 @@ def test_every_report_holds_the_warnings_and_what_was_inferred(kind):
     line = "quantize sound.onnx --data calib.npz --eval-data eval.npz --preset imagenet"
     assert run(f"{line} -o out.onnx --quiet --report r.{kind}").exit_code == 0
     text = Path(f"r.{kind}").read_text(encoding="utf-8")
-    assert "is not an image folder" in text
+    assert "holds neither images nor audio" in text
     assert "is judged as classification" in text
