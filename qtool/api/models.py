@@ -19,11 +19,12 @@ def open_for(
     """A decoder whose cache comes with the data is an ordinary model."""
     flag = _flag_against_blocks(options or QuantizeOptions())
     gives_text = (data is None or is_text(data)) and not (reading.feeds or reading.loader)
-    model = open_model(path, may_generate=gives_text and not flag)
+    model = open_model(path, may_generate=gives_text and not (flag and data is None))
     if isinstance(model, GenerativeModel) and (flag := flag or "--feeds" * reading.feeds):
+        other = "name one of its files and give" if len(model.parts) > 1 else "give"
         raise QtoolError(
-            f"{path} holds a generative model in several files, to which {flag} does not apply. "
-            "Leave it out, or name one of the files and give whole calls of it with --feeds."
+            f"{path} holds a generative model, to which {flag} does not apply. "
+            f"Leave it out, or {other} whole calls of it with --feeds."
         )
     return model
 

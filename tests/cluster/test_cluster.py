@@ -19,6 +19,9 @@ from qtool.cluster.worker import Piece
 from qtool.data.sources import open_dataset
 from qtool.data.stream import StreamedDataset
 from qtool.graph.load import load_model
+from tests.data.helpers import written
+from tests.generation.kit import contents
+from tests.generation.models import FIRST, LATER, MERGED, genai, sentences, seq2seq
 
 CNN = Path(__file__).parents[2] / "sample_models" / "cnn"
 FLOAT, DATA, SAMPLES = CNN / "model.onnx", CNN / "eval.npz", 64
@@ -138,6 +141,22 @@ def test_workers_need_the_data_but_not_the_model(cluster, tmp_path, monkeypatch)
     assert calibrate_without("model.onnx").samples == 8
     with pytest.raises(qtool.QtoolError, match=r"data\.npz is missing"):
         calibrate_without("data.npz")
+
+
+@pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
+def test_workers_take_a_generative_models_folder(cluster, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(connection, "_MAX_LOCAL_WORKERS", 1)
+    model, source = tmp_path / "model", written(tmp_path / "d.txt", "\n".join(sentences(24)))
+    genai(model) if kind == "decoder" else seq2seq(model, (MERGED, FIRST, LATER))
+    options = {"data": source, "weights": "int4", "eval_samples": 6, "threads": 1}
+    expected = qtool.quantize(model, tmp_path / "alone", **options)
+    address = "local" if kind == "decoder" else cluster.scheduler_address
+    found = qtool.quantize(model, tmp_path / "spread", cluster=address, **options)
+    assert contents(tmp_path / "spread") == contents(tmp_path / "alone")
+    assert {name: x.quantized for name, x in found.metrics.items()} == pytest.approx(
+        {name: x.quantized for name, x in expected.metrics.items()}
+    )
+    assert [x.texts for x in found.changes.listed] == [x.texts for x in expected.changes.listed]
 
 
 def test_a_damaged_copy_of_the_model_is_noticed(cluster, data, monkeypatch):

@@ -236,9 +236,12 @@ def _role(spec: TensorSpec, input_count: int) -> str:
             return "positions"
         if "ids" in name or "token" in name or (input_count <= 2 and not _takes_floats(spec)):
             return "ids"
-    raise QtoolError(
-        f"A tokenizer cannot fill the model's input {spec}. Use --loader. {FEEDS_HINT}"
-    )
+    fix = "Use --loader."
+    if name.startswith("past_"):
+        fix = (
+            "`quantize`, `calibrate` and `eval` fill a cache if they are given the model's folder."
+        )
+    raise QtoolError(f"A tokenizer cannot fill the model's input {spec}. {fix} {FEEDS_HINT}")
 
 
 def _takes_floats(spec: TensorSpec) -> bool:

@@ -1,6 +1,6 @@
 """Each matrix's formats and rescalings, with their predicted noise and their cost."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -37,6 +37,7 @@ def block_group(
     """`times` has the formats to choose among. `copies` says how many files hold a matrix."""
     inputs = inputs_of(context, effects, group)
     models = [_NoiseModel(effects, matrix, inputs) for matrix in group]
+    times = {x: time for x, time in times.items() if _suits(x, times, group[0].main.inputs)}
     readings = []
     for channel_map in (None, *_maps(context, group, models, inputs)):
         scale = np.ones(len(inputs.power), np.float32) if channel_map is None else channel_map.scale
@@ -50,6 +51,16 @@ def block_group(
         cost = Cost() if channel_map is None else Cost(_MAP_TIME, _MAP_BYTES + 4 * len(scale))
         readings.append(Reading(choices, channel_map, cost=cost))
     return Group([matrix.main for matrix in group], readings)
+
+
+def _suits(stored: Format, offered: Iterable[Format], width: int) -> bool:
+    """Not if its last block is so empty that smaller blocks take less room."""
+
+    def bits(each: Format) -> float:
+        return -(-width // each.block) * each.block * each.bits_per_weight
+
+    smaller = (x for x in offered if x.dtype == stored.dtype and x.block < stored.block)
+    return all(bits(stored) <= bits(x) for x in smaller)
 
 
 def _maps(
@@ -105,5 +116,6 @@ class _NoiseModel:
         reach = in_blocks(self._input_effects * np.square(scale), stored.block).sum(1)
         of_inputs = float(peaks @ reach) / (12 * _ACTIVATION_STEPS**2)
         formats = LayerFormats(stored, by_block(stored.block) if layers else FLOAT)
-        cost = Cost(time * size * layers, size * stored.bits_per_weight / 8 * copies)
+        held = self.matrix.main.outputs * len(steps) * stored.block  # the last block is filled up
+        cost = Cost(time * size * layers, held * stored.bits_per_weight / 8 * copies)
         return Choice(formats, np.array([of_inputs]), np.array([of_weights]), cost)
