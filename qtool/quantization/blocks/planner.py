@@ -46,7 +46,8 @@ class BlockPlanner:
                 "--weights int4 is for MatMul and Gemm layers with at least 32 inputs, and for "
                 "embedding tables. This model has none, so leave the option out."
             )
-        if context.calibration and not context.calibration.correlations.entries:
+        multiplies = any(matrix.layers for matrix in matrices)
+        if multiplies and context.calibration and not context.calibration.correlations.entries:
             warn(
                 "The calibration was made without --weights int4, so each weight is rounded by "
                 "itself. For a closer model, calibrate again with that option."

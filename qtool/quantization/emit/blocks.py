@@ -13,7 +13,16 @@ from qtool.graph.edit import Editor
 from qtool.graph.layers import Layer, Weight, find_layers, find_other_weights
 from qtool.graph.ort_fusion import INT8_ACCURACY_LEVEL
 from qtool.graph.passes.opset import convert_opset
-from qtool.graph.query import channel_vector, input_at, is_op, operand, rank
+from qtool.graph.query import (
+    channel_vector,
+    input_at,
+    is_constant,
+    is_op,
+    operand,
+    other_input,
+    rank,
+    sole_consumer,
+)
 from qtool.quantization.blocks.rounding import in_blocks
 from qtool.quantization.emit.tensors import TensorWriter
 from qtool.quantization.formats import Format
@@ -46,7 +55,12 @@ def standard_layers(model: ir.Model, plan: Plan, file_format: str) -> set[str]:
         return set()
     users = Counter(id(plan[x].weights) for x in (*layers, *find_other_weights(model)))
     found = {
-        x.name for x in layers if x.node.graph is model.graph and users[id(plan[x].weights)] == 1
+        x.name
+        for x in layers
+        if x.node.graph is model.graph
+        and users[id(plan[x].weights)] == 1
+        and x.inputs % plan[x].formats.weights.block == 0  # OpenVINO loads only whole blocks
+        and _readers_allow_fusion(x)
     }
     with suppress(QtoolError):
         if found and model.opset_imports[""] < _BLOCKS_OPSET:
@@ -54,6 +68,21 @@ def standard_layers(model: ir.Model, plan: Plan, file_format: str) -> set[str]:
         model.ir_version = max(model.ir_version, _BLOCKS_IR_VERSION if found else 0)
         return found
     return set()
+
+
+def _readers_allow_fusion(layer: Layer) -> bool:
+    """ONNX Runtime fuses no product that is followed by a Relu or a Clip.
+
+    It first joins a product of two matrices and the Add after it into a Gemm, which it fuses
+    only if what is added is a constant vector.
+    """
+    result, place = layer.node.outputs[0], layer.operator.bias
+    added = None if place is None else input_at(layer.node, place)
+    if added is None and rank(layer.input) in (2, None) and (add := sole_consumer(result, "Add")):
+        result, added = add.outputs[0], other_input(add, result)
+    if added is not None and not (is_constant(added) and added.shape == (layer.outputs,)):
+        return False
+    return sole_consumer(result, "Relu", "Clip") is None
 
 
 class BlockWriter:
