@@ -71,9 +71,11 @@ def _grouped_attention(s: Step, index: int) -> Any:
     queries = turned(_by_head(s.x[..., : heads * width], width), 1).reshape(grouped)
     ages = np.arange(past, past + tokens)[:, None] - np.arange(past + tokens)
     window = s.attribute("local_window_size", -1)
-    scores = np.where(
-        (ages >= 0) & ((ages <= window) | (window < 0)), queries @ keys.mT * scale, -np.inf
-    )
+    scores = queries @ keys.mT * scale
+    if cap := s.attribute("softcap", 0):
+        scores = cap * np.tanh(scores / cap)
+        scale = scale * (1 - np.square(scores / cap))
+    scores = np.where((ages >= 0) & ((ages < window) | (window < 0)), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
     g = _by_head(s.g, width).reshape(grouped)
