@@ -63,7 +63,7 @@ class _Measured(BaseModel):
 
 class _CorrelationEntry(BaseModel):
     channels: int = Field(gt=0, le=correlations.MAX_CHANNELS)
-    rows: PositiveInt
+    rows: int = Field(gt=0, lt=_MAX_COUNT)
 
 
 class _Header(BaseModel):
@@ -222,9 +222,12 @@ def _read_correlations(archive: zipfile.ZipFile, header: _Header) -> Correlation
                 entry = Entry(listed.channels, listed.rows)
                 content = member.read(entry.size)
                 moments = moments_in(content, entry.channels)
-                if len(content) < entry.size or not (np.abs(moments) < _LARGEST).all():
+                is_sound = (np.abs(moments) < _LARGEST).all() and (moments[1] >= 0).all()
+                if len(content) < entry.size or not is_sound:
                     raise ValueError(f"the correlations of {name!r} are impossible")
                 found.add(name, entry, content)
+            if member.read(1):
+                raise ValueError("its correlations have the wrong size")
     return found
 
 
