@@ -1,5 +1,6 @@
 """Conversations, and the folder's template that turns one into the text that the model reads."""
 
+import ast
 import json
 import re
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 
 from qtool.data.request import ReadRequest
 from qtool.data.stated import SideFiles
-from qtool.data.tables.cells import Row, as_text, is_list
+from qtool.data.tables.cells import Cell, Row, as_text, is_list
 from qtool.data.tables.table import DataTable
 from qtool.data.textfiles import lines_of
 from qtool.errors import QtoolError, brief
@@ -18,6 +19,7 @@ CHAT_NAMES = ("messages", "conversations", "conversation")
 TURN_NAMES = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"))
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
+_ARRAY_GAP = re.compile(r"\}\r?\n \{")
 _TRAINING_TAGS = re.compile(r"\{%(-?)\s*(end)?generation\s*(-?)%\}")
 _SOME_DAY = datetime(2025, 1, 1)  # the same data must give the same tokens tomorrow
 
@@ -38,16 +40,13 @@ def chat_columns(table: DataTable, request: ReadRequest) -> list[int] | None:
 
 
 def messages_in(table: DataTable, row: Row, columns: Sequence[int]) -> list[Message]:
-    cells = [row.cells[column] for column in columns]
+    cells = [_unpacked(row.cells[column]) for column in columns]
     if len(cells) > 1 and not any(isinstance(cell, list) for cell in cells):
         asked = "\n\n".join(filter(None, map(as_text, cells[:-1])))
         answer = as_text(cells[-1])
         return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
-    with suppress(ValueError, RecursionError, TypeError, KeyError, AttributeError):
-        lists = (
-            json.loads(cell) if isinstance(cell, str) and is_list(cell) else cell for cell in cells
-        )
-        if messages := [_message(item) for each in lists for item in each]:
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        if messages := [_message(item) for each in cells for item in each]:
             return messages
     raise QtoolError(
         f"{table.place(row)}: cannot read the conversation. Give a list of messages, such as "
@@ -55,10 +54,24 @@ def messages_in(table: DataTable, row: Row, columns: Sequence[int]) -> list[Mess
     )
 
 
+def _unpacked(cell: Cell) -> Any:
+    """A CSV cell holds a list of messages as JSON, or as pandas prints a list or an array."""
+    if isinstance(cell, str) and is_list(cell):
+        for parse in (json.loads, lambda text: ast.literal_eval(_ARRAY_GAP.sub("}, {", text))):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if (items := parse(cell)) and all(isinstance(item, dict) for item in items):
+                    return items
+    return cell
+
+
 def _message(item: dict[str, Any]) -> Message:
     if "from" in item and "role" not in item:
-        return {"role": _ROLES.get(item["from"], item["from"]), "content": item["value"]}
-    return {"content": "", **{k: x for k, x in item.items() if x is not None}, "role": item["role"]}
+        item = {"role": item["from"], "content": item["value"]}
+    # A template writes any other spelling out as it is, or skips the message.
+    if not (role := item["role"].strip().lower()):
+        raise ValueError("no role")
+    given = {key: x for key, x in item.items() if x is not None}
+    return {"content": "", **given, "role": _ROLES.get(role, role)}
 
 
 class ChatTemplate:
