@@ -2,7 +2,7 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +22,7 @@ from qtool.files import (
     replace_folder,
     scratch_folder,
 )
-from qtool.graph.load import ModelFile, load_model
+from qtool.graph.load import PROTOBUF_BYTES, ModelFile, load_model
 from qtool.graph.save import is_data_file, save_model
 from qtool.report.build import with_quantized_path
 from qtool.report.gallery import Card
@@ -100,7 +100,7 @@ class Outputs(ABC):
 
 class _FileOutputs(Outputs):
     def __init__(self, original: ModelFile, paths: Destinations) -> None:
-        model, self._open = paths.output, original.opener
+        model, self._original = paths.output, original
         check_outputs([model])
         stem = model.stem if model.suffix.lower() == ".onnx" else model.name
         super().__init__(paths, stem, f"{stem}.rejected.onnx")
@@ -110,8 +110,8 @@ class _FileOutputs(Outputs):
     @contextmanager
     def staged(self, parts: Iterator[ir.Model]) -> Iterator[ModelFile]:
         with scratch_folder(self._model) as folder:
-            save_model(next(parts), folder / self._model.name)
-            yield self._open(folder / self._model.name)
+            _save(parts, {folder / self._model.name: None}, self._original)
+            yield self._original.opener(folder / self._model.name)
 
     def _move(self, staged: ModelFile, target: Path, others: dict[Path, Path]) -> None:
         # A data file is named after its content and goes first, so no model is beside a wrong one.
@@ -150,7 +150,7 @@ class _FolderOutputs(Outputs):
         if place_of(source).is_relative_to(place_of(folder)):
             raise QtoolError(f"The output {folder} holds the float model. Name a new folder.")
         super().__init__(paths, folder.name, f"{folder.name}.rejected")
-        self._source, self._open = source, model.opener
+        self._source, self._original = source, model
         self._data_names = {
             part.path.relative_to(source).as_posix(): _data_name(part, model)
             for part in model.parts
@@ -172,10 +172,14 @@ class _FolderOutputs(Outputs):
     def staged(self, parts: Iterator[ir.Model]) -> Iterator[ModelFile]:
         with scratch_folder(self._model) as scratch:
             folder = scratch / "new"
-            for name, data_name in self._data_names.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                save_model(next(parts), folder / name, data_name)
-            yield replace(self._open(folder / next(iter(self._data_names))), folder=folder)
+            _save(
+                parts,
+                {folder / name: data for name, data in self._data_names.items()},
+                self._original,
+            )
+            yield replace(
+                self._original.opener(folder / next(iter(self._data_names))), folder=folder
+            )
 
     def _move(self, staged: ModelFile, target: Path, others: dict[Path, Path]) -> None:
         assert staged.folder is not None
@@ -187,6 +191,18 @@ class _FolderOutputs(Outputs):
 
     def _check(self, folder: Path) -> list[Path]:
         return check_replaceable(folder, self._data_names, self._copied)
+
+
+def _save(
+    parts: Iterator[ir.Model], data_names: Mapping[Path, str | None], original: ModelFile
+) -> None:
+    """`parts` is run to its end, so that it holds no model afterwards."""
+    for (path, data_name), model, own in zip(
+        data_names.items(), parts, original.parts, strict=True
+    ):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A data file is mapped, and so leaves more room for the float model beside it.
+        save_model(model, path, data_name, is_large=own.size_bytes >= PROTOBUF_BYTES)
 
 
 def _data_name(part: ModelFile, model: ModelFile) -> str:

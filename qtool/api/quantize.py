@@ -1,6 +1,5 @@
 """`qtool.quantize`: from a float model to a checked int8 one, with its reports."""
 
-import gc
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -48,6 +47,7 @@ from qtool.files import StrPath
 from qtool.generation.model import GenerativeModel
 from qtool.generation.view import calibrated_graph
 from qtool.graph.load import ModelFile, load_model
+from qtool.memory import LARGE_MODEL_BYTES, release_memory
 from qtool.options import gather
 from qtool.quantization.blocks.parts import Parts
 from qtool.quantization.blocks.planner import BlockPlanner
@@ -70,7 +70,6 @@ if TYPE_CHECKING:
 
 QUICK_CHECK_SAMPLES = 16
 HIGH_EFFORT_SAMPLES = 512
-LARGE_MODEL_BYTES = 1 << 30
 _MOST_FITTINGS = 2  # to --max-size and --min-int8-share, whose costs are predicted only roughly
 
 
@@ -207,7 +206,7 @@ class _Job:
                 plan.drop_weights()
                 if isinstance(self.planner, BlockPlanner):
                     self.planner.forget_weights()
-                gc.collect()
+                release_memory(self.file.size_bytes)
             verify(staged, self.request, self.file, self._judged_on)
             yield plan, staged
 

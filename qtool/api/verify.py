@@ -7,6 +7,7 @@ from qtool.data.dataset import Dataset
 from qtool.errors import QtoolError, brief
 from qtool.graph.load import ModelFile
 from qtool.graph.save import open_in_ort
+from qtool.memory import release_memory
 from qtool.notices import warn
 from qtool.quantization.plan import Plan
 from qtool.resources import Resources
@@ -46,6 +47,7 @@ def _verify_part(
         open_in_ort(file.model, what=str(file.path), resources=resources)
         raise RuntimeError(f"The float model loads, but {error}") from error
     del session
+    release_memory(file.size_bytes)
     try:
         onnx.checker.check_model(staged.path)
     except onnx.checker.ValidationError as error:

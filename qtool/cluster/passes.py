@@ -26,6 +26,7 @@ from qtool.generation.view import calibrated_data, calibrated_graph
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.normalise import normalise
 from qtool.measure.error import ErrorSums
+from qtool.memory import release_memory
 
 if TYPE_CHECKING:
     from qtool.cluster.connection import Cluster
@@ -75,6 +76,7 @@ def collect(
         resources = options.on("cpu")
         total.sensitivities = measure_sensitivities(model, calls, resources, generates=generates)
         if generates or with_correlations:
+            release_memory(file.size_bytes)
             total.correlations = measure_correlations(model, calls, resources)
     return total
 

@@ -1,7 +1,8 @@
 """Measure a quantized file against its float original."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from qtool import progress
 from qtool.evaluation import sanity
@@ -15,6 +16,7 @@ from qtool.evaluation.portability import portability
 from qtool.evaluation.results import (
     Coverage,
     DataInfo,
+    Latency,
     MeasuredOn,
     Measurements,
     ModelInfo,
@@ -23,6 +25,7 @@ from qtool.evaluation.results import (
     Scores,
 )
 from qtool.evaluation.runners import (
+    Runner,
     check_pair,
     is_dynamic,
     open_engine,
@@ -33,6 +36,8 @@ from qtool.evaluation.tally import Tallies, Tally
 from qtool.generation.runner import Generator
 from qtool.graph.load import ModelFile
 from qtool.graph.randomness import is_random
+from qtool.memory import LARGE_MODEL_BYTES, release_memory
+from qtool.signature import Feeds
 
 LARGE_GAP_DB = 3.0
 FLOAT_ROUNDING_DB = 80.0
@@ -56,12 +61,15 @@ def compare(
     options, gates, dataset = comparison.options, comparison.gates, comparison.dataset
     check_pair(comparison.model, quantized)
     calibrated = sanity.calibrated_ranges(quantized)
+    dynamic, stock = is_dynamic(quantized), None
+    is_large = comparison.model.size_bytes > LARGE_MODEL_BYTES
+    if is_large and options.engine == "qtool" and tallies is None:
+        stock = _stock_alone(comparison, quantized)
+        release_memory(comparison.model.size_bytes)
     engine = open_engine(quantized, options)
-    dynamic = is_dynamic(quantized)
-    runners = runners_to_judge(quantized, engine, options)
-    if tallies is None:
-        with progress.task("Evaluating", len(dataset)) as advance:
-            tallies = comparison.tally(runners, dynamic=dynamic, advance=advance)
+    runners = {"qtool": engine.run} if stock else runners_to_judge(quantized, engine, options)
+    tallies = tallies or _tallied(comparison, runners, quantized)
+    tallies.by_runtime |= stock.tallies.by_runtime if stock else {}
     by_runtime = tallies.scores(gates.level)
     judged_in = worse_runtime(gates, by_runtime, len(dataset))
     scores, tally = by_runtime[judged_in], tallies.by_runtime[judged_in]
@@ -80,13 +88,10 @@ def compare(
     runtime, run_float = "onnxruntime", comparison.run_float
     if options.engine == "openvino":
         runtime, run_float = "openvino", openvino_runner(comparison.model, options)
-    gated = gates.min_speedup is not None
-    first, *others = (
-        run.one_step(feeds) if isinstance(run, Generator) else run
-        for run in (run_float, *runners.values())
-    )
-    latency = race(first, others, feeds, runtime, gates.level, gated=gated)
-    judged = runners[judged_in]
+    latency = _timed([run_float, *runners.values()], feeds, runtime, gates)
+    if stock:
+        latency = latency.model_copy(update={"onnxruntime_ms": latency.float_ms / stock.speedup})
+    judged = runners.get(judged_in, engine.run)
     if quantized.generates == "continuation":
         assert isinstance(run_float, Generator)
         assert isinstance(judged, Generator)
@@ -127,6 +132,34 @@ def compare(
         inferred=inferred,
         warnings=warnings,
     )
+
+
+class _Stock(NamedTuple):
+    tallies: Tallies
+    speedup: float
+
+
+def _stock_alone(comparison: Comparison, quantized: ModelFile) -> _Stock:
+    """ONNX Runtime's results, for a model too large to be held by both runtimes at once."""
+    run = open_engine(quantized, replace(comparison.options, engine="onnxruntime")).run
+    tallies = _tallied(comparison, {"onnxruntime": run}, quantized)
+    feeds = next(comparison.dataset.subset([0]).batches(1)).feeds
+    return _Stock(
+        tallies, _timed([comparison.run_float, run], feeds, "onnxruntime", Gates()).speedup
+    )
+
+
+def _tallied(
+    comparison: Comparison, runners: Mapping[str, Runner], quantized: ModelFile
+) -> Tallies:
+    with progress.task("Evaluating", len(comparison.dataset)) as advance:
+        return comparison.tally(runners, dynamic=is_dynamic(quantized), advance=advance)
+
+
+def _timed(runners: Sequence[Runner], feeds: Feeds, runtime: str, gates: Gates) -> Latency:
+    """The float model comes first."""
+    first, *others = (x.one_step(feeds) if isinstance(x, Generator) else x for x in runners)
+    return race(first, others, feeds, runtime, gates.level, gated=gates.min_speedup is not None)
 
 
 def unmeasured(

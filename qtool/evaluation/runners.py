@@ -19,6 +19,7 @@ from qtool.generation.runner import Generator
 from qtool.graph.load import ModelFile
 from qtool.graph.randomness import repeatable_file, seeded
 from qtool.graph.save import open_file_in_ort, open_reference, save_model
+from qtool.memory import release_memory
 from qtool.resources import Resources
 from qtool.signature import Array, Feeds
 
@@ -47,6 +48,7 @@ def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
     # Quantizers from training are computed as they are written, and not fused into integers.
     config = {"session.disable_quant_qdq": "1"}
     session = open_reference(file, what="the float model", resources=resources, config=config)
+    release_memory(file.size_bytes)
     return _with_seeds(session.run, file)
 
 
@@ -54,7 +56,12 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
     """A random model draws the same noise here as in `float_runner`."""
     if isinstance(file, GenerativeModel):
         return _generating_engine(file, options)
-    file = repeatable_file(file)
+    engine = _open_file(repeatable_file(file), options)
+    release_memory(file.size_bytes)
+    return engine
+
+
+def _open_file(file: ModelFile, options: EvalOptions) -> Engine:
     if options.engine != "qtool":
         run = (
             openvino_runner(file, options)

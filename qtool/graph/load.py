@@ -23,7 +23,7 @@ from qtool.graph.repair import repair_proto
 from qtool.graph.validate import Unreadable, check_loops, check_proto, check_wiring
 from qtool.signature import TensorSpec
 
-_PROTOBUF_BYTES = 1 << 31
+PROTOBUF_BYTES = 1 << 31
 _QUANTIZED_OPS = {
     *INTEGER_OPS,
     "DequantizeLinear",
@@ -137,7 +137,7 @@ def _read(path: Path) -> onnx.ModelProto:
 
 
 def _parsed(content: bytes | memoryview, path: Path) -> onnx.ModelProto:
-    if len(content) >= _PROTOBUF_BYTES:
+    if len(content) >= PROTOBUF_BYTES:
         raise QtoolError(
             f"{path} is over 2 GiB, which no ONNX file can be. Give the small .onnx file that "
             "goes with it, or export the model again with external data."

@@ -35,7 +35,9 @@ _NUMPY_KINDS = "fiu"
 _LACKS_TYPE_OR_KERNEL = re.compile("NOT_IMPLEMENTED|Type Error")
 
 
-def save_model(model: ir.Model, path: Path, data_name: str | None = None) -> None:
+def save_model(
+    model: ir.Model, path: Path, data_name: str | None = None, *, is_large: bool = False
+) -> None:
     """Write into a scratch folder. A large model's data file is by default named by its content."""
     copy = model.clone()
     may_be_sparse = copy.metadata_props.pop(HAD_SPARSE_TENSORS, None) is not None
@@ -43,7 +45,7 @@ def save_model(model: ir.Model, path: Path, data_name: str | None = None) -> Non
     stored = {
         v: v.const_value for v in copy.graph.initializers.values() if v.const_value is not None
     }
-    is_large = weight_bytes(copy) > MAX_SINGLE_FILE_BYTES
+    is_large |= weight_bytes(copy) > MAX_SINGLE_FILE_BYTES
     outside = {v: t for v, t in stored.items() if is_large and _is_bulky(t)}
     for value, tensor in stored.items():
         if value not in outside and isinstance(tensor, ir.ExternalTensor):
