@@ -5,9 +5,11 @@ import weakref
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from qtool.engine.importer import import_graph
+from qtool.engine.survey import decoded_graph, integer_layers
 from qtool.errors import QtoolError
 from qtool.kernels import get_backend
 from tests.engine.models import (
@@ -214,3 +216,21 @@ def test_4_bit_activations_never_cross_into_an_island(read, steps):
 def test_a_cast_to_4_bits_rounds_like_onnx_runtime(code, low):
     text = f"(float[n] x) => (float[] y) {{ q = Cast <to = {code}> (x) y = Cast <to = 1> (q) }}"
     compare(parse(text, opset=21), {"x": np.arange(low, low + 15, 0.25, np.float32)}, steps=2)
+
+
+@pytest.mark.parametrize("spelling", ["standard", "contrib"])
+def test_the_survey_sees_a_block_layer_and_its_float_weights(spelling):
+    op, constants = nbits(75)
+    layer = f"y = {op} (x, w, s, z)"
+    if spelling == "standard":
+        layer = "real = DequantizeLinear <axis = 0, block_size = 32> (w, s) y = MatMul (x, real)"
+        constants = {"w": codes(75, COLUMNS).astype(ml_dtypes.int4), "h": halves(3, COLUMNS)}
+    text = f"(float[75,75] x) => (float[] y) {{ s = Cast <to = 1> (h) {layer} }}"
+    model = parse(text, opset=21, **constants)
+    model.graph.node[-1].name = "layer"
+    assert list(integer_layers(ir.serde.deserialize_model(model))) == [("layer", None)]
+    graph = decoded_graph(ir.serde.deserialize_model(model))
+    (node,) = graph.nodes
+    assert (node.op, node.name, node.attrs["weights"].bits) == ("qtool:BlockMatMul", "layer", 4)
+    expected = open_session(model).run({"x": np.eye(75, dtype=np.float32)})["y"]
+    np.testing.assert_allclose(graph.array(node.inputs[1]), expected, rtol=1e-6)

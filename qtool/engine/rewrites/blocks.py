@@ -1,7 +1,8 @@
 """Finding the matrix products with block-quantized weights, and packing each weight once."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,17 @@ from qtool.kernels import BLOCK_SIZES, Backend, BlockLayer, BlockWeights
 from qtool.kernels.reference.blocks import unpaired
 from qtool.signature import Array
 
+_NBITS = "com.microsoft:MatMulNBits"
 _INT8_ACCURACY_LEVEL = 4
 _SCALE_TYPES = (np.dtype(np.float32), np.dtype(np.float16))
+
+
+class BlockProduct(NamedTuple):
+    node: Node
+    stored: Array | Stored
+    """The codes, as the file holds them."""
+    weights: BlockWeights
+    bias: str
 
 
 class BlockPacker:
@@ -43,11 +53,16 @@ class BlockPacker:
         return self._tables.get(id(stored))
 
 
+def block_products(graph: Graph) -> Iterator[BlockProduct]:
+    """The layers that the block kernel can run, in either spelling."""
+    for node in graph.having("Gemm", "MatMul", _NBITS):
+        if found := (_from_nbits if node.op == _NBITS else _from_matmul)(graph, node):
+            yield found
+
+
 def fuse_block_products(graph: Graph, packer: BlockPacker) -> None:
-    for node in graph.having("Gemm", "MatMul"):
-        _from_matmul(graph, node, packer)
-    for node in graph.having("com.microsoft:MatMulNBits"):
-        _from_nbits(graph, node, packer)
+    for node, stored, weights, bias in block_products(graph):
+        _emit(graph, node, packer.pack(stored, weights, is_table=node.op == _NBITS), bias)
     for node in graph.having("Gather"):
         _read_packed_table(graph, node, packer)
     graph.tidy()
@@ -63,13 +78,13 @@ def _as_bytes(codes: Array) -> Array:
     return codes.view(np.int8 if codes.dtype.name.startswith("int") else np.uint8)
 
 
-def _from_matmul(graph: Graph, node: Node, packer: BlockPacker) -> None:
+def _from_matmul(graph: Graph, node: Node) -> BlockProduct | None:
     source = graph.producer(node.inputs[1], "DequantizeLinear")
     plain = {"transA": 0, "transB": 0, "alpha": 1, "beta": 1}
     if source is None or any(node.attrs.get(key, value) != value for key, value in plain.items()):
-        return
+        return None
     if graph.producer(node.inputs[0], DEQUANTIZE, "DequantizeLinear"):
-        return  # the input is rounded already, and ONNX Runtime does not round it again either
+        return None  # the input is rounded already, and ONNX Runtime does not round it again either
     codes, scale, zero = map(source.input, range(3))
     shape, dtype, size = (
         graph.shape(codes) or (),
@@ -77,14 +92,14 @@ def _from_matmul(graph: Graph, node: Node, packer: BlockPacker) -> None:
         source.attrs.get("block_size"),
     )
     if len(shape) != 2 or not all(shape) or dtype is None or dtype not in (*BYTES, *NIBBLES):
-        return
+        return None
     if size is None or size not in BLOCK_SIZES or source.attrs.get("axis") not in (0, -2):
-        return
+        return None
     grid = -(-shape[0] // size), shape[1]
     if graph.shape(scale) != grid or graph.dtype(scale) not in _SCALE_TYPES:
-        return
+        return None
     if zero and (graph.shape(zero) != grid or graph.dtype(zero) != dtype):
-        return
+        return None
     stored = graph.constants[codes]
     weights = BlockWeights(
         _as_bytes(_read(stored)),
@@ -94,17 +109,17 @@ def _from_matmul(graph: Graph, node: Node, packer: BlockPacker) -> None:
         block_size=size,
         depth=shape[0],
     )
-    _emit(graph, node, packer.pack(stored, weights, is_table=False), node.input(2))
+    return BlockProduct(node, stored, weights, node.input(2))
 
 
-def _from_nbits(graph: Graph, node: Node, packer: BlockPacker) -> None:
+def _from_nbits(graph: Graph, node: Node) -> BlockProduct | None:
     codes, scale, zero, groups, bias = map(node.input, range(1, 6))
     depth, columns, size = (node.attrs.get(key, 0) for key in ("K", "N", "block_size"))
     bits = node.attrs.get("bits", 4)
     if node.attrs.get("accuracy_level") != _INT8_ACCURACY_LEVEL or groups:
-        return
+        return None
     if bits not in (4, 8) or size not in BLOCK_SIZES or min(depth, columns) < 1:
-        return
+        return None
     blocks = -(-depth // size)
 
     def holds(name: str, each: int, *dtypes: np.dtype[np.generic]) -> bool:
@@ -114,13 +129,13 @@ def _from_nbits(graph: Graph, node: Node, packer: BlockPacker) -> None:
 
     uint8 = np.dtype(np.uint8)
     if not holds(codes, blocks * size * bits // 8, uint8) or node.attrs.get("weight_prepacked"):
-        return
+        return None
     if not holds(scale, blocks, *_SCALE_TYPES):
-        return
+        return None
     zeros: int | Array = 1 << bits - 1
     if zero:
         if not holds(zero, -(-blocks * bits // 8), uint8):
-            return
+            return None
         given = graph.array(zero).reshape(columns, -1)
         zeros = (unpaired(given)[:, :blocks] if bits == 4 else given).T
     stored = graph.constants[codes]
@@ -133,7 +148,7 @@ def _from_nbits(graph: Graph, node: Node, packer: BlockPacker) -> None:
         depth=depth,
         paired=bits == 4,
     )
-    _emit(graph, node, packer.pack(stored, weights, is_table=True), bias)
+    return BlockProduct(node, stored, weights, bias)
 
 
 def _emit(graph: Graph, node: Node, layer: BlockLayer, bias: str) -> None:

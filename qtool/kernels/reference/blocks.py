@@ -27,6 +27,15 @@ def column_codes(weights: BlockWeights, columns: Array | slice = slice(None)) ->
     return unsigned(unpaired(stored)[:, : weights.depth] if weights.paired else stored, weights)
 
 
+def dequantized(weights: BlockWeights) -> Array:
+    """The float32 [K, N] matrix that the weights stand for."""
+    zeros = unsigned(np.asarray(weights.zero_point, weights.values.dtype), weights)
+    block = np.arange(weights.depth) // weights.block_size
+    zeros = np.broadcast_to(zeros, weights.scale.shape)[block]
+    steps = np.subtract(column_codes(weights).T, zeros, dtype=np.float32)
+    return np.asarray(steps * weights.scale[block], np.float32)
+
+
 def quantize_block(x: Array) -> tuple[Array, Array]:
     """The codes of each row, as floats, and its step. NaN is passed over, and becomes -127."""
     step = np.fmax.reduce(np.abs(x), axis=-1, keepdims=True, initial=np.float32(0)) / LARGEST_CODE
