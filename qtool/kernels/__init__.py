@@ -1,6 +1,7 @@
 """Integer arithmetic on arrays, behind one backend interface."""
 
 from qtool.kernels.backend import Backend
+from qtool.kernels.cache import FloatWeights, KeyValueCache
 from qtool.kernels.prepared import BlockLayer, Kernel, PreparedLayer
 from qtool.kernels.registry import BACKENDS, get_backend, native_problem
 from qtool.kernels.specs import (
@@ -27,9 +28,11 @@ __all__ = [
     "BlockLayer",
     "BlockWeights",
     "Epilogue",
+    "FloatWeights",
     "Gelu",
     "IntegerWeights",
     "Kernel",
+    "KeyValueCache",
     "LayerNorm",
     "PreparedLayer",
     "Quant",

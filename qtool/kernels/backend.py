@@ -15,6 +15,7 @@ from functools import partial
 import numpy as np
 
 from qtool.kernels import checks
+from qtool.kernels.cache import FloatWeights, KeyValueCache
 from qtool.kernels.prepared import BlockLayer, Kernel, LayerCall, PreparedLayer, run_all
 from qtool.kernels.reference import blocks, floats, integer
 from qtool.kernels.specs import (
@@ -112,6 +113,14 @@ class Backend:
         """
         return Kernel("chain", partial(run_all, [kernel.run for kernel in kernels]))
 
+    def first_rows(self, kernel: Kernel, used: Array, rows: int) -> Kernel:
+        """A kernel that may skip all but the first `used[0]` of its `rows`.
+
+        `used` is int64, and is read on each call.
+        `rows` is the first axis longer than 1 of its arrays, along which results are independent.
+        """
+        return kernel
+
     def copy(self, x: Array, out: Array) -> Kernel:
         """Broadcast and cast as NumPy does."""
         return Kernel("numpy copy", partial(np.copyto, out, x, "unsafe"))
@@ -133,6 +142,16 @@ class Backend:
     def block_gemm(self, weights: BlockWeights) -> BlockLayer:
         """Prepare `x @ weights` for a float `x`, which is rounded to int8 in the same blocks."""
         return ReferenceBlockLayer(weights)
+
+    def float_gemm(self, x: Array, out: Array, weights: FloatWeights) -> Kernel:
+        """`x @ weights` in float32, from [..., K] to [..., N]."""
+        shape = checks.layer_shape(x, weights.depth, weights.columns, None)
+        checks.expect("output", out, shape, np.float32)
+
+        def compute() -> Array:
+            return floats.product(x.reshape(-1, weights.depth), weights.matrix()).reshape(shape)
+
+        return _kernel("float_gemm", out, compute)
 
     def matmul(
         self,
@@ -361,6 +380,38 @@ class Backend:
             return codes.reshape(batch, tokens, heads, width).swapaxes(1, 2)
 
         return _kernel("attention", out, compute)
+
+    def cached_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        cache: KeyValueCache,
+        span: Array,
+        scale: float,
+        window: int = 0,
+    ) -> Kernel:
+        """Add `k` and `v` to the cache, and attend causally, with the arithmetic of `attention`.
+
+        All four are [tokens, heads, width]; neighbouring heads of `q` share one of `k` and `v`.
+        `span` is read on each call: the number of tokens in the cache, and of rows in use here.
+        Nothing is done unless they fit. A query sees at most `window` keys, unless that is 0.
+        """
+        checks.check_cached_attention(q, k, v, out, cache, span)
+
+        def run() -> None:
+            past, count = span.tolist()
+            if past < 0 or not 0 < count <= min(len(q), cache.capacity - past):
+                return
+            cache.write(past, k[:count].swapaxes(0, 1), v[:count].swapaxes(0, 1))
+            (keys, values), group = cache.read(0, past + count), q.shape[1] // cache.heads
+            with np.errstate(all="ignore"):
+                for head in range(q.shape[1]):
+                    own = q[:count, head], keys[head // group], values[head // group]
+                    out[:count, head] = floats.causal_attention(*own, scale, window)
+
+        return Kernel("cached_attention_reference", run)
 
 
 def create(threads: int | None, device: str | None) -> Backend:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qtool.errors import QtoolError
+from qtool.kernels.cache import KeyValueCache
 from qtool.kernels.specs import (
     BLOCK_SIZES,
     Array,
@@ -151,3 +152,16 @@ def bad_index(index: int, rows: int) -> QtoolError:
         f"Index {index} is outside an embedding table of {rows} rows. "
         "Check that the data was made with this model's vocabulary."
     )
+
+
+def check_cached_attention(
+    q: Array, k: Array, v: Array, out: Array, cache: KeyValueCache, span: Array
+) -> None:
+    if q.ndim != 3 or not q.shape[1] or q.shape[1] % cache.heads:
+        raise QtoolError(f"Queries of shape {q.shape} cannot share {cache.heads} heads of keys.")
+    tokens, heads, _ = q.shape
+    expect("queries", q, (tokens, heads, cache.depth), np.float32)
+    expect("keys", k, (tokens, cache.heads, cache.depth), np.float32)
+    expect("values", v, (tokens, cache.heads, cache.width), np.float32)
+    expect("output", out, (tokens, heads, cache.width), np.float32)
+    expect("span", span, (2,), np.int64)

@@ -190,3 +190,5 @@ class LayerNorm:
     beta: Array | None = None
     epsilon: float = 1e-5
     quantize: Quantize | None = None
+    centred: bool = True
+    """If not, the mean is taken as zero, which gives RMSNorm."""

@@ -7,7 +7,9 @@ import numpy as np
 
 from qtool.kernels import (
     BlockWeights,
+    FloatWeights,
     IntegerWeights,
+    KeyValueCache,
     LayerNorm,
     Quant,
     Quantize,
@@ -350,8 +352,11 @@ def casts_and_plain_arithmetic(backend, draw):
     backend.ufunc(draw.pick(np.add, np.multiply), [whole, whole[..., :1]], draw.out(shape, dtype))()
     reals = [draw.reals(shape, special=True), draw.reals(shape[-1:], special=True)]
     with np.errstate(all="ignore"):
-        for function in (np.subtract, np.multiply, np.divide, np.maximum):
+        for function in (np.add, np.subtract, np.multiply, np.divide, np.maximum):
             backend.ufunc(function, reals, draw.out(shape, np.float32))()
+        backend.ufunc(np.divide, [reals[0][..., :1], reals[0]], draw.out(shape, np.float32))()
+        backend.ufunc(np.negative, reals[:1], draw.out(shape, np.float32))()
+    backend.copy(draw.pick(*reals), draw.out(shape, np.float32))()
 
 
 @case(60)
@@ -381,6 +386,21 @@ def layer_norm(backend, draw):
         total=draw.pick(None, draw.out(shape, np.float32)),
         codes=draw.pick(None, *[draw.out(shape, spec.quantize.output.dtype)] * 2),
     )()
+
+
+@case(12)
+def rms_norm(backend, draw):
+    shape = any_shape(draw)
+    spec = LayerNorm(draw.reals(shape[-1:], 1), centred=False)
+    backend.layer_norm(draw.reals(shape), draw.out(shape, np.float32), spec)()
+
+
+@case(20)
+def float_gemm(backend, draw):
+    rows, depth, columns = draw.size(33), draw.size(), draw.size()
+    weights = FloatWeights(draw.reals((depth, columns), 1))
+    x = draw.reals((rows, depth), special=draw.pick(False, False, True))
+    backend.float_gemm(x, draw.out((rows, columns), np.float32), weights)()
 
 
 @case(30)
@@ -419,6 +439,21 @@ def attention(backend, draw):
     spec = draw.pick(None, draw.quantize(heads * width))
     out = draw.out((batch, queries, heads, width), checks.real_type(spec)).swapaxes(1, 2)
     backend.attention(q, k, v, out, depth**-0.5, mask=mask, quantize=spec)()
+
+
+@case(30)
+def cached_attention(backend, draw):
+    shared, group, tokens = draw.pick(1, 2), draw.pick(1, 3, 4), draw.size(33)
+    depth, width, past = draw.size(33), draw.size(96), draw.pick(0, draw.size(), draw.size())
+    cache = KeyValueCache(shared, depth, width, past + tokens)
+    cache.write(0, *(draw.reals((shared, past + 1, size), 1)[:, 1:] for size in (depth, width)))
+    q, k = (draw.reals((tokens, heads, depth), 1) for heads in (shared * group, shared))
+    v = draw.reals((tokens, shared, width), 1, special=draw.pick(False, False, True))
+    count = draw.pick(tokens, tokens, tokens // 2 + 1)
+    out, span = np.zeros((tokens, shared * group, width), np.float32), np.array([past, count])
+    window = draw.pick(0, 0, 1, 5, 6, 40)
+    backend.cached_attention(q, k, v, out, cache, span, depth**-0.5, window)()
+    draw.outputs += [out, cache.keys, cache.values]
 
 
 def outputs(name, seed, backend):

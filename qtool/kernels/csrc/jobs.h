@@ -197,6 +197,7 @@ struct LayerNormJob {
   const float *gamma, *beta;
   float epsilon;
   Quantizer quantizer;
+  bool uncentred;  // RMSNorm
 };
 
 struct SoftmaxJob {
@@ -214,6 +215,29 @@ struct AttentionJob {
   View q, k, v, mask, out;  // [batch, heads, tokens, width]
   float scale;
   Quantizer quantizer;
+};
+
+// Keys that lie side by side in a cache, and the multiple to which its values' rows are padded.
+constexpr size_t kCachePanel = 32;
+
+struct CachedAttentionJob {
+  View q, k, v, out;    // [tokens, heads, width]; neighbouring heads of q share one of k and v
+  View keys;            // [heads, panels, depth, kCachePanel], with no gaps in a panel
+  View values;          // [heads, panels * kCachePanel, padded width], with no gaps in a head
+  const int64_t* span;  // tokens in the cache and new ones; nothing is done unless they fit
+  float scale;
+  size_t window;  // the most keys that a query sees; 0 for all
+};
+
+struct FloatGemmJob {
+  View x, out;  // [rows, depth] and [rows, columns]
+  View panels;  // the weights, as one head of a cache's keys
+};
+
+// Floats as [matrices, rows, columns]. An operand's last stride may be 0. A copy ignores `b`.
+struct ArithmeticJob {
+  enum Kind { copy, sum, difference, product, quotient } kind;
+  View a, b, out;
 };
 
 // One instruction set's kernels.
@@ -236,6 +260,9 @@ struct Isa {
   void (*attention)(const AttentionJob&, Pool&);
   size_t block_panel_columns;
   void (*block_gemm)(const BlockGemmJob&, Pool&);
+  void (*cached_attention)(const CachedAttentionJob&, Pool&);
+  void (*float_gemm)(const FloatGemmJob&, Pool&);
+  void (*arithmetic)(const ArithmeticJob&, Pool&);
 };
 
 }  // namespace qtool

@@ -8,7 +8,8 @@ import numpy as np
 
 from qtool.kernels import _native, checks
 from qtool.kernels.backend import Backend
-from qtool.kernels.native import arguments
+from qtool.kernels.cache import FloatWeights, KeyValueCache
+from qtool.kernels.native import arguments, arithmetic
 from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold
 from qtool.kernels.native.blocks import NativeBlockLayer
 from qtool.kernels.native.layers import NativeLayer, bind_matmul
@@ -42,6 +43,23 @@ class NativeBackend(Backend):
             steps += [_native.chain(ops)] if ops else runs
         return Kernel("chain", steps[0] if len(steps) == 1 else functools.partial(run_all, steps))
 
+    def first_rows(self, kernel: Kernel, used: Array, rows: int) -> Kernel:
+        if not isinstance(kernel.run, _native.Op):
+            return kernel
+        return Kernel(kernel.name, kernel.run.first_rows(used=used, rows=rows))
+
+    def copy(self, x: Array, out: Array) -> Kernel:
+        op = arithmetic.bind_arithmetic(self._machine, arithmetic.COPY, x, x, out)
+        return Kernel(f"copy_{self.isa}", op) if op else super().copy(x, out)
+
+    def ufunc(self, function: np.ufunc, operands: Sequence[Array], out: Array) -> Kernel:
+        kind, pair = arithmetic.KINDS.get(function), operands
+        if function is np.negative:
+            kind, pair = arithmetic.KINDS[np.subtract], [arithmetic.NEGATIVE_ZERO, *operands]
+        if kind and (op := arithmetic.bind_arithmetic(self._machine, kind, pair[0], pair[1], out)):
+            return Kernel(f"float_{function.__name__}_{self.isa}", op)
+        return super().ufunc(function, operands, out)
+
     def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> PreparedLayer:
         return NativeLayer(self._machine, self.isa, x, weights, epilogue, None, 1)
 
@@ -52,6 +70,13 @@ class NativeBackend(Backend):
 
     def block_gemm(self, weights: BlockWeights) -> BlockLayer:
         return NativeBlockLayer(self._machine, self.isa, weights)
+
+    def float_gemm(self, x: Array, out: Array, weights: FloatWeights) -> Kernel:
+        checks.expect("output", out, checks.layer_shape(x, weights.depth, weights.columns, None))
+        binder = Binder(self.isa)
+        views = {"x": binder.input(x), "out": binder.output(out), "panels": weights.panels}
+        make = self._machine.float_gemm
+        return binder.kernel("float_gemm", make, columns=weights.columns, **views)
 
     def matmul(
         self,
@@ -198,6 +223,7 @@ class NativeBackend(Backend):
             gamma=arguments.padded("gamma", spec.gamma, channels),
             beta=arguments.padded("beta", spec.beta, channels),
             epsilon=float(spec.epsilon),
+            uncentred=not spec.centred,
             **arguments.quantizer(spec.quantize, channels),
         )
 
@@ -254,6 +280,31 @@ class NativeBackend(Backend):
             out=binder.output(out, 1, 2, 3),
             scale=float(scale),
             **arguments.quantizer(quantize, out.shape[1] * out.shape[3]),
+        )
+
+    def cached_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        cache: KeyValueCache,
+        span: Array,
+        scale: float,
+        window: int = 0,
+    ) -> Kernel:
+        checks.check_cached_attention(q, k, v, out, cache, span)
+        binder = Binder(self.isa)
+        return binder.kernel(
+            "cached_attention",
+            self._machine.cached_attention,
+            **{name: binder.input(x, 1, 2) for name, x in zip("qkv", (q, k, v), strict=True)},
+            out=binder.output(out, 1, 2),
+            keys=cache.keys,
+            values=cache.values,
+            span=span,
+            scale=float(scale),
+            window=window,
         )
 
     def _convert(

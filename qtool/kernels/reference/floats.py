@@ -76,7 +76,7 @@ def row_sum(x: Array, *, squares: bool = False) -> Array:
 
 def layer_norm(x: Array, spec: LayerNorm) -> Array:
     count = np.float32(x.shape[-1])
-    centred = x - row_sum(x) / count
+    centred = x - row_sum(x) / count if spec.centred else x
     variance = row_sum(centred, squares=True) / count
     inverse = np.float32(1) / np.sqrt(variance + np.float32(spec.epsilon))
     beta = np.float32(0) if spec.beta is None else np.asarray(spec.beta, np.float32)
@@ -110,3 +110,14 @@ def attention(q: Array, k: Array, v: Array, scale: float, mask: Array | None) ->
         inverse = np.where(total == 0, np.float32(0), np.float32(1) / total)
         out[head] = product(weights, v[head]) * inverse
     return out
+
+
+def causal_attention(q: Array, k: Array, v: Array, scale: float, window: int) -> Array:
+    """`attention` of one head, whose queries belong to the last keys. Hidden keys are skipped."""
+    age = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
+    seen = (age >= 0) & (age < (window or len(k)))
+    weights = exponentials(np.where(seen, product(q, k.T) * np.float32(scale), np.float32(-np.inf)))
+    total, mix = row_sum(weights), np.zeros((len(q), v.shape[-1]), np.float32)
+    for key, value in enumerate(v):
+        mix = np.where(seen[:, key, None], fma(weights[:, key, None], value, mix), mix)
+    return mix * np.where(total == 0, np.float32(0), np.float32(1) / total)

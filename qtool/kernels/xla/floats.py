@@ -87,7 +87,7 @@ def row_sum(x: Real, *, squares: bool = False) -> Real:
 
 def layer_norm(x: Real, spec: LayerNorm) -> Real:
     count = constant(x.shape[-1])
-    centred = single(x - single(row_sum(x) / count))
+    centred = single(x - single(row_sum(x) / count)) if spec.centred else x
     variance = single(row_sum(centred, squares=True) / count)
     inverse = single(1 / single(jnp.sqrt(single(variance + constant(spec.epsilon)))))
     beta = constant(0 if spec.beta is None else spec.beta)

@@ -8,7 +8,9 @@
 #include "packed_sizes.h"
 #include "pool.h"
 #include "read_blocks.h"
+#include "read_cached.h"
 #include "read_jobs.h"
+#include "shares.h"
 #include "statistics_bindings.h"
 
 namespace qtool {
@@ -63,13 +65,13 @@ struct BlockWeights {
 
 // Work that is bound to its arrays, and runs without the GIL.
 struct Op {
-  std::vector<std::function<void()>> steps;
+  std::vector<std::function<void(Share)>> steps;
   std::vector<nb::ndarray<nb::ro>> arrays;
   bool winograd = false;
 
   void run() const {
     const nb::gil_scoped_release release;
-    for (const auto& step : steps) step();
+    for (const auto& step : steps) step({});
   }
 };
 
@@ -77,7 +79,13 @@ struct Op {
 template <class Job>
 Op make_op(const Machine& machine, void (*driver)(const Job&, Pool&), const Job& job,
            Arguments& args, std::shared_ptr<void> owned = nullptr) {
-  return {{[driver, job, pool = machine.pool, owned] { driver(job, *pool); }}, args.release()};
+  const auto step = [driver, job, pool = machine.pool, owned](Share share) {
+    if (share.used == share.whole) return driver(job, *pool);
+    Job part = job;
+    shorten(part, share);
+    driver(part, *pool);
+  };
+  return {{step}, args.release()};
 }
 
 template <auto Driver, auto Read>
@@ -112,7 +120,7 @@ Op bind_matmul(const Machine& machine, const nb::kwargs& values) {
   const View source = args.view("weights", 4, kBytes, kStrided);
   const auto packed = std::make_shared<Packed>(*machine.isa, source, false);
   const GemmJob job = read_gemm(args, packed->weights, true);
-  const auto step = [machine, packed, source, job] {
+  const auto step = [machine, packed, source, job](Share) {
     machine.isa->pack({source, &packed->weights, nullptr}, *machine.pool);
     machine.isa->gemm(job, *machine.pool);
   };
@@ -162,6 +170,22 @@ Op bind_dynamic_quantize(const Machine& machine, const nb::kwargs& values) {
   return make_op(machine, machine.isa->dynamic_quantize, job, args, extremes);
 }
 
+// `used` is read on each call. Unless it is from 1 to `rows`, all the work is done.
+Op first_rows(const Op& op, const nb::kwargs& values) {
+  Arguments args(values);
+  const int64_t* used = args.vector<int64_t>("used", Type::i64, 1);
+  const size_t rows = size_t(args.integer("rows", 1, INT32_MAX));
+  Op part{{}, args.release(), op.winograd};
+  part.arrays.insert(part.arrays.end(), op.arrays.begin(), op.arrays.end());
+  for (const auto& step : op.steps) {
+    part.steps.push_back([step, used, rows](Share) {
+      const size_t count = size_t(*used);
+      step({count >= 1 && count <= rows ? count : rows, rows});
+    });
+  }
+  return part;
+}
+
 Op chain(const nb::list& ops) {
   Op all;
   for (const nb::handle item : ops) {
@@ -199,7 +223,10 @@ NB_MODULE(_native, m) {
   m.def("paths", paths);
   m.def("chain", chain);
   bind_statistics(m);
-  nb::class_<Op>(m, "Op").def("__call__", &Op::run).def_ro("winograd", &Op::winograd);
+  nb::class_<Op>(m, "Op")
+      .def("__call__", &Op::run)
+      .def("first_rows", first_rows)
+      .def_ro("winograd", &Op::winograd);
   nb::class_<Weights>(m, "Weights");
   nb::class_<BlockWeights>(m, "BlockWeights")
       .def_ro("bytes", &BlockWeights::bytes)
@@ -221,5 +248,8 @@ NB_MODULE(_native, m) {
       .def("layer_norm", bind_job<&Isa::layer_norm, read_layer_norm>)
       .def("softmax", bind_job<&Isa::softmax, read_softmax>)
       .def("embedding", bind_job<&Isa::embedding, read_embedding>)
+      .def("float_gemm", bind_job<&Isa::float_gemm, read_float_gemm>)
+      .def("arithmetic", bind_job<&Isa::arithmetic, read_arithmetic>)
+      .def("cached_attention", bind_job<&Isa::cached_attention, read_cached_attention>)
       .def("attention", bind_job<&Isa::attention, read_attention>);
 }

@@ -182,7 +182,22 @@ inline LayerNormJob read_layer_norm(Arguments& args) {
   job.gamma = args.floats("gamma", job.x.shape[3]);
   job.beta = args.floats("beta", job.x.shape[3]);
   job.epsilon = args.real("epsilon");
+  job.uncentred = args.flag("uncentred");
   job.quantizer = args.quantizer(job.codes, job.x.shape[3]);
+  return job;
+}
+
+inline ArithmeticJob read_arithmetic(Arguments& args) {
+  ArithmeticJob job{};
+  job.kind = ArithmeticJob::Kind(args.integer("kind", 0, ArithmeticJob::quotient));
+  job.out = args.view("out", 3, kFloats, kWrite);
+  const auto operand = [&](const char* name) {
+    const View view = args.view(name, 3, kFloats, kStrided);
+    require_like(view, name, job.out);
+    require(view.stride[3] == 0 || view.stride[3] == sizeof(float), name, "has gaps in its rows");
+    return view;
+  };
+  job.a = operand("a"), job.b = operand("b");
   return job;
 }
 

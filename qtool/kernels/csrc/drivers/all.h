@@ -11,14 +11,18 @@
 
 #include "block_tile.h"
 
+#include "arithmetic.h"
 #include "attention.h"
 #include "block_gemm.h"
 #include "depthwise.h"
+#include "float_gemm.h"
 #include "gather.h"
 #include "gemm.h"
 #include "pack.h"
 #include "pooling.h"
 #include "rows.h"
+
+#include "cached_attention.h"
 
 constexpr Isa kDrivers = {kPanelColumns,
                           Multiplier::survey_bytes,
@@ -37,4 +41,7 @@ constexpr Isa kDrivers = {kPanelColumns,
                           embedding,
                           attention,
                           kBlockPanelColumns,
-                          block_gemm};
+                          block_gemm,
+                          cached_attention,
+                          float_gemm,
+                          arithmetic};

@@ -47,9 +47,11 @@ void layer_norm(const LayerNormJob& job, Pool& pool) {
         if (total) write(total + c, n - c, sum);
       }
       pad_row(row, n, 0.f);
-      const Block mean = all(row_sum<false>(row, n) / float(n));
-      for (size_t c = 0; c < n; c += kBlock) put(row + c, block_at(row + c) - mean);
-      pad_row(row, n, 0.f);
+      if (!job.uncentred) {
+        const Block mean = all(row_sum<false>(row, n) / float(n));
+        for (size_t c = 0; c < n; c += kBlock) put(row + c, block_at(row + c) - mean);
+        pad_row(row, n, 0.f);
+      }
       const Block inverse = all(1.f / sqrtf(row_sum<true>(row, n) / float(n) + job.epsilon));
       const float *gamma = job.gamma, *beta = job.beta;
       for (size_t c = 0; c < n; c += kBlock) {
