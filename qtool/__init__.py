@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from qtool.api.calibrate import calibrate
     from qtool.api.evaluate import evaluate
     from qtool.api.quantize import quantize
+    from qtool.engine.decoder import Decoder
     from qtool.engine.session import Session
     from qtool.errors import QtoolError
     from qtool.kernels.qtensor import QTensor
@@ -18,10 +19,11 @@ if TYPE_CHECKING:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
-__all__ = ["QTensor", "QtoolError", "Session", "calibrate", "evaluate", "quantize"]
+__all__ = ["Decoder", "QTensor", "QtoolError", "Session", "calibrate", "evaluate", "quantize"]
 
 # Resolved on first use, so that `qtool --help` does not wait for numpy and onnx.
 _HOMES = {
+    "Decoder": "qtool.engine.decoder",
     "QTensor": "qtool.kernels.qtensor",
     "QtoolError": "qtool.errors",
     "Session": "qtool.engine.session",

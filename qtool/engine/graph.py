@@ -171,9 +171,12 @@ class Graph:
         self.constants[name] = value
         self._edited = True
 
-    def tidy(self) -> None:
-        """Apply aliases, drop what no output needs, and sort the rest."""
-        if not self._edited:
+    def tidy(self, *, anyway: bool = False) -> None:
+        """Apply aliases, drop what no output needs, and sort the rest.
+
+        Pass `anyway` after a change to `outputs`, which is not noticed.
+        """
+        if not (self._edited or anyway):
             return
         self._edited = False
         order: list[Node] = []

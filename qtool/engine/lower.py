@@ -7,6 +7,7 @@ import numpy as np
 from qtool.engine.graph import Graph, Node
 from qtool.engine.ops import (  # noqa: F401
     blocks,
+    cached,
     codes,
     copies,
     glue,

@@ -40,6 +40,6 @@ def place(lowered: Lowered, elsewhere: Container[int]) -> BufferLayout:
     return BufferLayout(offsets, size)
 
 
-def aligned_bytes(size: int) -> Array:
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
+def aligned_bytes(size: int, *, zeroed: bool = False) -> Array:
+    memory = (np.zeros if zeroed else np.empty)(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]

@@ -12,7 +12,7 @@ from qtool.engine.graph import Graph, Node
 from qtool.engine.importer import bodies_of, import_graph, spec_of
 from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
-from qtool.engine.rewrites import codes, fold, low_bits, products, rows, transformer
+from qtool.engine.rewrites import codes, fold, low_bits, norms, products, rows, transformer
 from qtool.engine.rewrites.blocks import BlockPacker, fuse_block_products
 from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op, standardise
 from qtool.engine.stage import SessionContext, Stage, Timing
@@ -100,6 +100,7 @@ def _rewrite(graph: Graph, context: SessionContext, packer: BlockPacker) -> None
         return
     transformer.fuse_gelu(graph)
     transformer.fuse_layer_norm(graph)
+    norms.fuse_norms(graph)
     transformer.fuse_attention(graph)
     rows.fuse_row_quantizers(graph)
     transformer.absorb_smoothing(graph)

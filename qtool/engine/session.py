@@ -10,6 +10,9 @@ import numpy as np
 
 from qtool.engine.blame import EngineBug, blame
 from qtool.engine.coverage import CoverageCounter, WorkCount
+from qtool.engine.decoding.calls import DecoderCalls
+from qtool.engine.decoding.interface import Interface, NotFusable
+from qtool.engine.decoding.plans import DecoderPlans, plan_decoder
 from qtool.engine.feeds import checked_feeds, input_quant
 from qtool.engine.graph import Graph
 from qtool.engine.importer import import_model
@@ -39,6 +42,8 @@ class Session:
     """The model file, then its external data."""
     is_dynamic: bool
     """Whether ranges are found at run time, so that a sample's batch-mates affect its result."""
+    decoder_plans: DecoderPlans | str
+    """For `Decoder`: plans that serve a text of any length, or why there are none."""
 
     def __init__(
         self,
@@ -62,6 +67,8 @@ class Session:
         # Needed only after a failure, so a model that we read ourselves is not kept in memory.
         self._model = file.model if file is model else file.path.absolute()
         self._program: Program | Exception
+        self.decoder_plans = "it has no cache"
+        self._decoder: DecoderCalls | None = None
         try:
             self._load(import_model(file.model), kernels)
         except Exception as error:
@@ -89,6 +96,12 @@ class Session:
             if spec.dtype in (np.uint8, np.int8)
         }
         self._program = Program(graph, SessionContext(kernels, self._resources, self._counter))
+        if (interface := Interface.of(self.inputs, self.outputs)).is_cached_decoder:
+            try:
+                self.decoder_plans = plan_decoder(graph, interface, kernels)
+                self._decoder = DecoderCalls(self.decoder_plans, self._counter)
+            except NotFusable as reason:
+                self.decoder_plans = str(reason)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Outputs by name. An 8-bit input takes its codes, or a `QTensor` with any parameters."""
@@ -109,9 +122,17 @@ class Session:
         try:
             if isinstance(self._program, Exception):
                 raise self._program
+            if (
+                self._decoder
+                and timings is None
+                and (served := self._decoder.run(self._named(inputs)))
+            ):
+                return {spec.name: served[spec.name] for spec in self.outputs}
             with np.errstate(all="ignore"):
                 results = self._program(inputs, {}, timings)
         except Exception as error:
-            checked = {spec.name: x for spec, x in zip(self.inputs, inputs, strict=True)}
-            blame(error, self._model, self._resources, checked)
+            blame(error, self._model, self._resources, self._named(inputs))
         return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
+
+    def _named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return {spec.name: x for spec, x in zip(self.inputs, inputs, strict=True)}

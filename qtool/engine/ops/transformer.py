@@ -36,15 +36,18 @@ def _softmax(b: Builder, node: Node, x: Value) -> Value:
 def _layer_norm(b: Builder, node: Node, x: Value, gamma: Any = None, beta: Any = None) -> Value:
     axis, trailing = axis_in(x.ndim, node.attrs["axis"]), node.attrs["trailing"]
     epsilon, shape = node.attrs["epsilon"], x.shape[axis:] if trailing else (x.shape[axis],)
+    centred = node.attrs.get("centred", True)
 
     def fits(vector: Any) -> bool:
         return isinstance(vector, np.ndarray) and vector.shape == shape == x.shape[axis:]
 
     if fits(gamma) and (beta is None or fits(beta)):
         shift = None if beta is None else beta.astype(np.float32, copy=False).ravel()
-        spec = LayerNorm(gamma.astype(np.float32, copy=False).ravel(), shift, epsilon)
+        spec = LayerNorm(
+            gamma.astype(np.float32, copy=False).ravel(), shift, epsilon, centred=centred
+        )
         return _along(b, "layer_norm", x, axis, trailing, spec=spec)
-    spec = LayerNorm(np.ones(prod(shape), np.float32), None, epsilon)
+    spec = LayerNorm(np.ones(prod(shape), np.float32), None, epsilon, centred=centred)
     y = _along(b, "layer_norm", x, axis, trailing, spec=spec)
     y = y if gamma is None else b.map("Mul", y, gamma)
     return y if beta is None else b.map("Add", y, beta)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.engine.graph import Graph, Node, Stored
-from qtool.engine.ops.blocks import BLOCK_MATMUL, BLOCK_ROWS
+from qtool.engine.ops.blocks import BLOCK_MATMUL, BLOCK_ROWS, BLOCK_TABLE
 from qtool.engine.ops.elementwise import NIBBLES
 from qtool.engine.rewrites.dialects import BYTES, DEQUANTIZE
 from qtool.kernels import BLOCK_SIZES, Backend, BlockLayer, BlockWeights
@@ -65,6 +65,8 @@ def fuse_block_products(graph: Graph, packer: BlockPacker) -> None:
         _emit(graph, node, packer.pack(stored, weights, is_table=node.op == _NBITS), bias)
     for node in graph.having("Gather"):
         _read_packed_table(graph, node, packer)
+    for node in graph.having("com.microsoft:GatherBlockQuantized"):
+        _read_block_table(graph, node)
     graph.tidy()
 
 
@@ -176,3 +178,18 @@ def _read_packed_table(graph: Graph, node: Node, packer: BlockPacker) -> None:
     rest = _read(stored).reshape(layer.columns, -1)[:, layer.depth * layer.bits // 8 :].copy()
     inputs, attrs = [node.inputs[1], graph.add_constant(rest)], {"row_shape": stored.shape[1:]}
     graph.define(Node(BLOCK_ROWS, inputs, node.outputs, {"layer": layer, **attrs}, node.name))
+
+
+def _read_block_table(graph: Graph, node: Node) -> None:
+    table, _, scales, zeros = map(node.input, range(4))
+    attrs = {"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1, **node.attrs}
+    shape, bits = graph.shape(table) or (), attrs["bits"]
+    if len(shape) != 2 or graph.dtype(table) != np.uint8 or graph.dtype(scales) != np.float32:
+        return
+    if bits not in (4, 8) or attrs["gather_axis"] or attrs["quantize_axis"] not in (1, -1):
+        return
+    blocks, rest = divmod(shape[1] * 8 // bits, max(attrs["block_size"], 1))
+    if rest or graph.shape(scales) != (shape[0], blocks):
+        return
+    if not zeros or graph.shape(zeros) == (shape[0], -(-blocks * bits // 8)):
+        graph.define(Node(BLOCK_TABLE, node.inputs, node.outputs, attrs, node.name))

@@ -24,6 +24,9 @@ _ABSORBING_FILL = -1e20
 def fuse_gelu(graph: Graph) -> None:
     """There are too many spellings to list, so each candidate is evaluated and compared."""
     samples: dict[str, tuple[str, Array]] = {}
+    for node in graph.having("com.microsoft:FastGelu"):
+        x = graph.emit("Add", *node.inputs, name=node.name) if node.input(1) else node.inputs[0]
+        graph.emit("qtool:Gelu", x, to=node.output, name=node.name, kind="tanh")
     curved = any(graph.having("Erf", "Tanh"))
     for node in graph.having(
         "Add", "Div", "Erf", "Gelu", "com.microsoft:Gelu", "Mul", "Pow", "Tanh"
@@ -58,7 +61,7 @@ def fuse_layer_norm(graph: Graph) -> None:
     graph.tidy()
 
 
-def _mean_of(graph: Graph, name: str) -> tuple[str, int] | None:
+def mean_of(graph: Graph, name: str) -> tuple[str, int] | None:
     """The tensor and the single axis that `name` averages."""
     mean = graph.producer(name, "ReduceMean")
     if mean is None or not mean.attrs.get("keepdims", 1):
@@ -72,7 +75,7 @@ def _spelled_out_norm(graph: Graph, divide: Node) -> None:
     if not centre or not root or not (add := graph.producer(root.inputs[0], "Add")):
         return
     (variance, epsilon), x = graph.split_constant(add), centre.inputs[0]
-    first, second = _mean_of(graph, centre.inputs[1]), _mean_of(graph, variance)
+    first, second = mean_of(graph, centre.inputs[1]), mean_of(graph, variance)
     if not first or not second or first != (x, second[1]) or graph.scalar(epsilon) is None:
         return
     square = graph.producer(second[0], "Mul", "Pow")
@@ -109,7 +112,7 @@ def _is_plain_attention(graph: Graph, node: Node) -> bool:
     return not (windowed or cached or node.attrs.get("softcap"))
 
 
-def _before_casts(graph: Graph, name: str) -> str:
+def before_casts(graph: Graph, name: str) -> str:
     while (cast := graph.producer(name, "Cast")) and cast.attrs["to"] == TensorProto.FLOAT:
         name = cast.inputs[0]
     return name
@@ -126,7 +129,7 @@ def _before_nan_guard(graph: Graph, name: str) -> str:
 
 def _unscaled(graph: Graph, name: str) -> tuple[str, float]:
     scale = 1.0
-    while node := graph.producer(name := _before_casts(graph, name), "Div", "Mul"):
+    while node := graph.producer(name := before_casts(graph, name), "Div", "Mul"):
         variable, constant = graph.split_constant(node)
         if not (value := graph.scalar(constant)):
             break
@@ -160,7 +163,7 @@ def _scores(graph: Graph, name: str, depth: int = 0) -> tuple[Node, float, list[
 
 
 def _spelled_out_attention(graph: Graph, mix: Node) -> None:
-    weights = _before_casts(graph, _before_nan_guard(graph, _before_casts(graph, mix.inputs[0])))
+    weights = before_casts(graph, _before_nan_guard(graph, before_casts(graph, mix.inputs[0])))
     softmax = graph.producer(weights, "Softmax")
     if not softmax or weights in graph.outputs or not (found := _scores(graph, softmax.inputs[0])):
         return
