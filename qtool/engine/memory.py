@@ -1,5 +1,6 @@
 """Placing a lowered program's buffers in one arena, reusing space as soon as it is free."""
 
+import weakref
 from bisect import insort
 from collections.abc import Container
 from dataclasses import dataclass
@@ -43,3 +44,24 @@ def place(lowered: Lowered, elsewhere: Container[int]) -> BufferLayout:
 def aligned_bytes(size: int, *, zeroed: bool = False) -> Array:
     memory = (np.zeros if zeroed else np.empty)(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+class Lender:
+    """Memory for results that grow from call to call. Fresh pages are slow, so it is reused.
+
+    A caller that passes a result back in holds one loan while it takes the next, so two are kept.
+    """
+
+    def __init__(self) -> None:
+        self._loans: list[tuple[Array, weakref.ref[Array]]] = []
+
+    def lend(self, size: int) -> Array:
+        free = (memory for memory, loan in self._loans if loan() is None and memory.size >= size)
+        if (memory := next(free, None)) is None:
+            self._loans = [(memory, loan) for memory, loan in self._loans if loan() is not None]
+            memory = aligned_bytes(size * 3 // 2)
+        # Views of this array, unlike those of `memory`, all keep it alive.
+        lent = np.frombuffer(memory.data, np.uint8, size)
+        others = [pair for pair in self._loans if pair[0] is not memory]
+        self._loans = [*others[-1:], (memory, weakref.ref(lent))]
+        return lent

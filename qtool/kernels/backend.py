@@ -381,6 +381,18 @@ class Backend:
 
         return _kernel("attention", out, compute)
 
+    def fill_cache(
+        self, k: Array, v: Array, cache: KeyValueCache, copies: Sequence[Array] = ()
+    ) -> Kernel:
+        """Start a cache with these [heads, tokens, width], and write both to any `copies` too."""
+
+        def run() -> None:
+            cache.write(0, k, v)
+            for copy, x in zip(copies, (k, v), strict=False):
+                np.copyto(copy, x)
+
+        return Kernel("fill_cache_reference", run)
+
     def cached_attention(
         self,
         q: Array,

@@ -11,7 +11,7 @@ PANEL = 32
 
 
 def _zeros(*shape: int) -> Array:
-    """On a cache line's boundary. Pages that are never written take no memory."""
+    """On a cache line's boundary."""
     size = int(np.prod(shape))
     memory = np.zeros(size + 16, np.float32)
     return memory[-memory.ctypes.data % 64 // 4 :][:size].reshape(shape)
@@ -33,17 +33,17 @@ class FloatWeights:
 class KeyValueCache:
     """`read` and `write` speak in the usual layout, [heads, tokens, channels]."""
 
-    def __init__(self, heads: int, depth: int, width: int, capacity: int) -> None:
-        panels = -(-capacity // PANEL)
-        self.heads, self.depth, self.width, self.capacity = heads, depth, width, panels * PANEL
-        self.keys = _zeros(heads, panels, depth, PANEL)
-        self.values = _zeros(heads, self.capacity, -(-width // PANEL) * PANEL)
+    def __init__(self, keys: Array, values: Array, width: int) -> None:
+        self.keys, self.values, self.width = keys, values, width
+        self.heads, self.depth, self.capacity = len(keys), keys.shape[2], values.shape[1]
 
-    def grown(self, capacity: int) -> Self:
-        larger = type(self)(self.heads, self.depth, self.width, capacity)
-        larger.keys[:, : self.keys.shape[1]] = self.keys
-        larger.values[:, : self.capacity] = self.values
-        return larger
+    @classmethod
+    def several(cls, count: int, heads: int, depth: int, width: int, capacity: int) -> list[Self]:
+        """Empty ones. They share their arrays, since NumPy asks for huge pages for large ones."""
+        panels = -(-capacity // PANEL)
+        keys = _zeros(count, heads, panels, depth, PANEL)
+        values = _zeros(count, heads, panels * PANEL, -(-width // PANEL) * PANEL)
+        return [cls(*pair, width) for pair in zip(keys, values, strict=True)]
 
     def read(self, start: int, end: int) -> tuple[Array, Array]:
         """The results may be views of the cache."""

@@ -193,3 +193,15 @@ def test_threads_share_a_session_of_a_decoder():
     with ThreadPoolExecutor(3) as pool:
         for outputs, logits in zip(pool.map(session.run, calls), expected, strict=True):
             np.testing.assert_array_equal(outputs["logits"], logits)
+
+
+def test_a_cache_that_the_caller_keeps_is_never_written_again():
+    model, outputs, kept = fused(), None, []
+    session = open_session(model)
+    for step, ids in enumerate(pieces(9, *[1] * 12)):
+        outputs = session.run(call(model, ids, outputs))
+        if step % 3 == 0:
+            part = outputs["present.1.key"][0, 1]
+            kept.append((part, part.copy()))
+    for part, copy in kept:
+        np.testing.assert_array_equal(part, copy)

@@ -445,8 +445,10 @@ def attention(backend, draw):
 def cached_attention(backend, draw):
     shared, group, tokens = draw.pick(1, 2), draw.pick(1, 3, 4), draw.size(33)
     depth, width, past = draw.size(33), draw.size(96), draw.pick(0, draw.size(), draw.size())
-    cache = KeyValueCache(shared, depth, width, past + tokens)
-    cache.write(0, *(draw.reals((shared, past + 1, size), 1)[:, 1:] for size in (depth, width)))
+    (cache,) = KeyValueCache.several(1, shared, depth, width, past + tokens)
+    earlier = [draw.reals((shared, past + 1, size), 1) for size in (depth, width)]
+    copies = draw.pick((), [draw.out(x.shape, np.float32) for x in earlier])
+    backend.fill_cache(*earlier, cache, copies)()
     q, k = (draw.reals((tokens, heads, depth), 1) for heads in (shared * group, shared))
     v = draw.reals((tokens, shared, width), 1, special=draw.pick(False, False, True))
     count = draw.pick(tokens, tokens, tokens // 2 + 1)

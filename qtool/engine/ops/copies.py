@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from qtool.engine.graph import Graph, Node
+from qtool.engine.ops.glue import into_out
 from qtool.engine.ops.registry import axis_in, integers, lowers
 from qtool.engine.ops.views import broadcast, sliced
 from qtool.engine.steps import Builder, memory_order
@@ -45,6 +46,9 @@ def _gather(b: Builder, node: Node, x: Value, indices: Value) -> Value:
         index = range(x.shape[axis])[indices.item()]
         shape = x.shape[:axis] + x.shape[axis + 1 :]
         return b.reshape(sliced(x, axis, slice(index, index + 1)), shape)
+    if isinstance(x, np.ndarray) and not x.flags.aligned:
+        # A table that is mapped from its file may be unaligned, and `take` would then copy it all.
+        return b.call(into_out(lambda x, at: x[(slice(None),) * axis + (at,)]), x, indices)
     return b.call(lambda x, indices, out: x.take(indices, axis, out), x, indices)
 
 

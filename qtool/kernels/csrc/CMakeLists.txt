@@ -9,8 +9,8 @@ option(QTOOL_PYTHON "Build the Python extension, not only the kernel library" ON
 set(QTOOL_ISAS "" CACHE STRING "Build only these paths beside the scalar one; empty means all")
 
 find_package(Threads REQUIRED)
-add_library(qtool_kernels STATIC block_weights.cpp cpu.cpp dispatch.cpp pool.cpp statistics.cpp
-                                 isa/scalar.cpp)
+add_library(qtool_kernels STATIC block_weights.cpp cpu.cpp dispatch.cpp pool.cpp slabs.cpp
+                                 statistics.cpp isa/scalar.cpp)
 target_include_directories(qtool_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(qtool_kernels PUBLIC Threads::Threads)
 

@@ -229,6 +229,12 @@ struct CachedAttentionJob {
   size_t window;  // the most keys that a query sees; 0 for all
 };
 
+// The first tokens of a cache, from the usual layout. The copies are made in passing.
+struct FillCacheJob {
+  View k, v, k_copy, v_copy;  // [heads, tokens, width]; the copies may be absent
+  View keys, values;          // as above
+};
+
 struct FloatGemmJob {
   View x, out;  // [rows, depth] and [rows, columns]
   View panels;  // the weights, as one head of a cache's keys
@@ -261,6 +267,7 @@ struct Isa {
   size_t block_panel_columns;
   void (*block_gemm)(const BlockGemmJob&, Pool&);
   void (*cached_attention)(const CachedAttentionJob&, Pool&);
+  void (*fill_cache)(const FillCacheJob&, Pool&);
   void (*float_gemm)(const FloatGemmJob&, Pool&);
   void (*arithmetic)(const ArithmeticJob&, Pool&);
 };

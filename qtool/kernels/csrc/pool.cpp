@@ -143,6 +143,11 @@ class Pool::Team {
   }
 
   void run_alone(size_t count, size_t scratch_bytes, Task task, const void* context) {
+    if (scratch_bytes == 0) {  // for a short row, the locks below would cost more than the work
+      Worker worker{0, nullptr, kNothing};
+      for (size_t i = 0; i < count; ++i) task(context, i, worker);
+      return;
+    }
     Buffer scratch;
     if (const std::lock_guard<std::mutex> lock(mutex_); !spare_.empty()) {
       scratch = std::move(spare_.back());

@@ -282,6 +282,16 @@ class NativeBackend(Backend):
             **arguments.quantizer(quantize, out.shape[1] * out.shape[3]),
         )
 
+    def fill_cache(
+        self, k: Array, v: Array, cache: KeyValueCache, copies: Sequence[Array] = ()
+    ) -> Kernel:
+        arrays = dict(zip(("k", "v", "k_copy", "v_copy"), (k, v, *copies), strict=False))
+        if not k.size or not all(x.strides[-1] == 4 and x.flags.aligned for x in arrays.values()):
+            return super().fill_cache(k, v, cache, copies)
+        arrays.update(keys=cache.keys, values=cache.values)
+        make = self._machine.fill_cache
+        return Binder(self.isa).kernel("fill_cache", make, width=cache.width, **arrays)
+
     def cached_attention(
         self,
         q: Array,

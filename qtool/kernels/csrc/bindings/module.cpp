@@ -11,6 +11,7 @@
 #include "read_cached.h"
 #include "read_jobs.h"
 #include "shares.h"
+#include "slabs.h"
 #include "statistics_bindings.h"
 
 namespace qtool {
@@ -27,6 +28,7 @@ struct Machine {
 
   const Isa* isa = nullptr;
   std::shared_ptr<Pool> pool;
+  Slabs slabs;  // used under the GIL
 };
 
 // Room for the packed form of a [groups, columns, taps, channels] view.
@@ -57,7 +59,7 @@ struct Weights {
 struct BlockWeights {
   struct Held {
     PackedBlocks weights{};
-    Buffer data;
+    std::shared_ptr<uint8_t> data;
   };
   std::shared_ptr<Held> held = std::make_shared<Held>();
   size_t bytes = 0;
@@ -127,15 +129,15 @@ Op bind_matmul(const Machine& machine, const nb::kwargs& values) {
   return {{step}, args.release()};
 }
 
-BlockWeights pack_block_weights(const Machine& machine, const nb::kwargs& values) {
+BlockWeights pack_block_weights(Machine& machine, const nb::kwargs& values) {
   Arguments args(values);
   const BlockSource source = read_block_source(args);
-  const nb::gil_scoped_release release;
   BlockWeights packed;
   auto& [weights, data] = *packed.held;
   packed.bytes = lay_out(weights, source, machine.isa->block_panel_columns);
-  data.reserve(packed.bytes);
-  weights.data = data.as();
+  data = machine.slabs.take(packed.bytes);
+  weights.data = data.get();
+  const nb::gil_scoped_release release;
   pack_blocks(weights, source, *machine.pool);
   return packed;
 }
@@ -249,6 +251,7 @@ NB_MODULE(_native, m) {
       .def("softmax", bind_job<&Isa::softmax, read_softmax>)
       .def("embedding", bind_job<&Isa::embedding, read_embedding>)
       .def("float_gemm", bind_job<&Isa::float_gemm, read_float_gemm>)
+      .def("fill_cache", bind_job<&Isa::fill_cache, read_fill_cache>)
       .def("arithmetic", bind_job<&Isa::arithmetic, read_arithmetic>)
       .def("cached_attention", bind_job<&Isa::cached_attention, read_cached_attention>)
       .def("attention", bind_job<&Isa::attention, read_attention>);

@@ -19,24 +19,46 @@ inline FloatGemmJob read_float_gemm(Arguments& args) {
   return job;
 }
 
+// Gives the number of tokens that it has room for.
+inline size_t read_cache(Arguments& args, View& keys, View& values, size_t heads, size_t depth,
+                         size_t width) {
+  keys = args.view("keys", 4, kFloats, kWrite);
+  values = args.view("values", 3, kFloats, kWrite);
+  require(heads && depth && width, "k", "has the wrong shape");
+  require_shape(keys, "keys", heads, keys.shape[1], depth, kCachePanel);
+  require_shape(values, "values", 1, heads, keys.shape[1] * kCachePanel,
+                (width + kCachePanel - 1) / kCachePanel * kCachePanel);
+  require(has_dense_rows(keys) && has_dense_rows(values), "cache", "has gaps");
+  return values.shape[2];
+}
+
+inline FillCacheJob read_fill_cache(Arguments& args) {
+  FillCacheJob job{};
+  job.k = args.view("k", 3, kFloats);
+  job.v = args.view("v", 3, kFloats);
+  const size_t heads = job.k.shape[1], tokens = job.k.shape[2];
+  const size_t width = size_t(args.integer("width", 1, 1 << 30));
+  require_shape(job.v, "v", 1, heads, tokens, width);
+  require_like(job.k_copy = args.view("k_copy", 3, kFloats, kOptional | kWrite), "k_copy", job.k);
+  require_like(job.v_copy = args.view("v_copy", 3, kFloats, kOptional | kWrite), "v_copy", job.v);
+  const size_t room = read_cache(args, job.keys, job.values, heads, job.k.shape[3], width);
+  require(tokens <= room, "k", "does not fit the cache");
+  return job;
+}
+
 inline CachedAttentionJob read_cached_attention(Arguments& args) {
   CachedAttentionJob job{};
   job.q = args.view("q", 3, kFloats);
   job.k = args.view("k", 3, kFloats);
   job.v = args.view("v", 3, kFloats);
   job.out = args.view("out", 3, kFloats, kWrite);
-  job.keys = args.view("keys", 4, kFloats, kWrite);
-  job.values = args.view("values", 3, kFloats, kWrite);
   const size_t tokens = job.q.shape[1], heads = job.q.shape[2], depth = job.q.shape[3];
-  const size_t shared = job.k.shape[2], width = job.v.shape[3], panels = job.keys.shape[1];
-  require(heads && shared && depth && width && heads % shared == 0, "k", "has the wrong shape");
+  const size_t shared = job.k.shape[2], width = job.v.shape[3];
+  read_cache(args, job.keys, job.values, shared, depth, width);
+  require(heads && heads % shared == 0, "k", "has the wrong shape");
   require_shape(job.k, "k", 1, tokens, shared, depth);
   require_shape(job.v, "v", 1, tokens, shared, width);
   require_shape(job.out, "out", 1, tokens, heads, width);
-  require_shape(job.keys, "keys", shared, panels, depth, kCachePanel);
-  require_shape(job.values, "values", 1, shared, panels * kCachePanel,
-                (width + kCachePanel - 1) / kCachePanel * kCachePanel);
-  require(has_dense_rows(job.keys) && has_dense_rows(job.values), "cache", "has gaps");
   job.span = args.vector<int64_t>("span", Type::i64, 2);
   job.scale = args.real("scale");
   job.window = size_t(args.integer("window", 0, INT32_MAX));

@@ -43,5 +43,6 @@ constexpr Isa kDrivers = {kPanelColumns,
                           kBlockPanelColumns,
                           block_gemm,
                           cached_attention,
+                          fill_cache,
                           float_gemm,
                           arithmetic};

@@ -17,9 +17,12 @@ class BlockGemm {
         reals_(layout_.add((depth_ + kBlock) * 4)) {}
 
   void run(Pool& pool) const {
-    const size_t strips = divide_up(weights_.columns, kStrip);
+    // A single row of a narrow layer is over in microseconds, so its shares must be even.
+    const bool halve = rows_ == 1 && divide_up(weights_.columns, kStrip) % thread_count(pool) != 0;
+    const size_t strip = halve ? round_up(kStrip / 2, kBlockPanelColumns) : kStrip;
+    const size_t strips = divide_up(weights_.columns, strip);
     parallel(pool, bands_ * strips, layout_.size, [&](size_t task, Worker& worker) {
-      const size_t band = task / strips, first = task % strips * kStrip;
+      const size_t band = task / strips, first = task % strips * strip;
       const size_t row = band * tiles_ / bands_ * kBlockTileRows;
       const size_t count = lesser(rows_, (band + 1) * tiles_ / bands_ * kBlockTileRows) - row;
       for (size_t r = 0; worker.holds != band && r < count; ++r) {
@@ -28,7 +31,7 @@ class BlockGemm {
                      lesser(kBlockTileRows, count - top), at<float>(worker, reals_));
       }
       worker.holds = band;
-      const size_t columns = lesser(kStrip, weights_.columns - first);
+      const size_t columns = lesser(strip, weights_.columns - first);
       multiply(count, first, columns, worker);
       finish(at<float>(worker, totals_), row, count, first, columns);
     });

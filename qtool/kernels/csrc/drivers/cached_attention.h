@@ -65,7 +65,7 @@ class CachedAttention {
     }
     for (size_t key = base; key < end; key += kFloatPanel) {
       extend_products(rows, top == 0, queries, ptrdiff_t(depth_), key_at(head, key), kCachePanel, depth_,
-             scores + key - base, score_stride_);
+             scores + key - base, score_stride_, uintptr_t(row_of(job_.values, key, head)));
     }
     float totals[kQueries];
     const Block scale = all(job_.scale);
@@ -78,7 +78,7 @@ class CachedAttention {
     }
     const auto mix = [&](size_t r, size_t height, size_t from, size_t to) {
       for (size_t c = 0; from < to && c < width_; c += kFloatPanel) {
-        extend_products(height, top == 0, scores + r * score_stride_ + from - base, ptrdiff_t(score_stride_),
+        extend_products(height, false, scores + r * score_stride_ + from - base, ptrdiff_t(score_stride_),
                row_of<float>(job_.values, from, head) + c, job_.values.shape[3], to - from,
                mixes + r * mix_stride_ + c, mix_stride_);
       }
@@ -107,4 +107,25 @@ void cached_attention(const CachedAttentionJob& job, Pool& pool) {
   const size_t past = size_t(job.span[0]), count = size_t(job.span[1]), room = job.values.shape[2];
   if (count > job.q.shape[1] || past > room || count > room - past) return;
   CachedAttention(job, past, count).run(pool);
+}
+
+void fill_cache(const FillCacheJob& job, Pool& pool) {
+  const size_t tokens = job.k.shape[2], depth = job.k.shape[3], width = job.v.shape[3];
+  const size_t panels = divide_up(tokens, kCachePanel);
+  const auto copy_row = [](float* to, const float* from, size_t count) {
+    for (size_t c = 0; c < count; c += 16) prefetch(uintptr_t(from + c) + kFetchAhead);
+    for (size_t c = 0; c < count; c += kBlock) write(to + c, count - c, read(from + c, count - c));
+  };
+  parallel(pool, job.k.shape[1] * panels, 0, [&](size_t task, Worker&) {
+    const size_t head = task / panels, first = task % panels * kCachePanel;
+    float* column = row_of<float>(job.keys, 0, task % panels, head);
+    for (size_t t = first; t < lesser(tokens, first + kCachePanel); ++t, ++column) {
+      const float *key = row_of<float>(job.k, t, head), *value = row_of<float>(job.v, t, head);
+      copy_row(row_of<float>(job.values, t, head), value, width);
+      if (job.v_copy.data) copy_row(row_of<float>(job.v_copy, t, head), value, width);
+      if (job.k_copy.data) copy_row(row_of<float>(job.k_copy, t, head), key, depth);
+      QTOOL_UNROLL
+      for (size_t d = 0; d < depth; ++d) column[d * kCachePanel] = key[d];
+    }
+  });
 }
