@@ -10,6 +10,7 @@ import onnx
 from qtool.engine.control import Control
 from qtool.engine.graph import Graph, Node
 from qtool.engine.importer import bodies_of, import_graph, spec_of
+from qtool.engine.lengths.stage import AnyLengthRegion, takes_any_length
 from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
 from qtool.engine.rewrites import codes, fold, low_bits, norms, products, rows, transformer
@@ -48,7 +49,8 @@ class Program:
                 loose.update(name for node in nodes for name in node.reads)
                 self._borrowed.update(outputs)
             elif kind == Kind.REGION:
-                stage = Region(graph, nodes, outputs, context)
+                is_text = not context.backend.compiles and takes_any_length(graph, nodes)
+                stage = (AnyLengthRegion if is_text else Region)(graph, nodes, outputs, context)
             else:
                 from qtool.engine.island import Island  # most models never need ONNX Runtime
 

@@ -113,13 +113,13 @@ class Backend:
         """
         return Kernel("chain", partial(run_all, [kernel.run for kernel in kernels]))
 
-    def first_rows(self, kernel: Kernel, used: Array, rows: int) -> Kernel:
-        """A kernel that may skip all but the first `used[0]` of its `rows`.
+    def first_rows(self, kernel: Kernel, used: Array, rows: int) -> Kernel | None:
+        """The kernel for only the first `used[0]` of its `rows`, or None if there is no such one.
 
-        `used` is int64, and is read on each call.
-        `rows` is the first axis longer than 1 of its arrays, along which results are independent.
+        `used` is int64, and is read on each call. `rows` is the first axis longer than 1 of the
+        kernel's arrays. In `attention` it is the number of queries and of keys.
         """
-        return kernel
+        return None
 
     def copy(self, x: Array, out: Array) -> Kernel:
         """Broadcast and cast as NumPy does."""

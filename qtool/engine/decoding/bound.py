@@ -45,7 +45,7 @@ class Bound:
             kernel = bind_step(backend, step, array_of)
             shape = next(iter(step.outputs.values())).shape
             if rows > 1 and next((size for size in shape if size > 1), 1) == rows:
-                return backend.first_rows(kernel, span[1:], rows)
+                return backend.first_rows(kernel, span[1:], rows) or kernel
             return kernel
 
         self._backend, self._steps = backend, lowered.steps

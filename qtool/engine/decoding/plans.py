@@ -7,11 +7,12 @@ from itertools import count
 import numpy as np
 
 from qtool.engine.decoding import fused, spelled
-from qtool.engine.decoding.independence import SIZES, token_axes
+from qtool.engine.decoding.independence import token_axes
 from qtool.engine.decoding.interface import IDS, LOGITS, MASK, POSITIONS, Interface, NotFusable
 from qtool.engine.decoding.probes import Probe, constants_of, probe_lengths
 from qtool.engine.fusion import fuse
 from qtool.engine.graph import Graph, Node
+from qtool.engine.lengths.tokenwise import SIZES
 from qtool.engine.lower import can_lower, lower_nodes
 from qtool.engine.ops.cached import CACHED_ATTENTION
 from qtool.engine.steps import Builder, Lowered

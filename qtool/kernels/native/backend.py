@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
@@ -28,6 +29,18 @@ from qtool.kernels.specs import (
 from qtool.signature import Array
 
 
+@dataclass(frozen=True)
+class _Checked:
+    """A kernel that leaves a note of any fault, and the function that raises it."""
+
+    kernel: Kernel
+    report: Step
+
+    def __call__(self) -> None:
+        self.kernel.run()
+        self.report()
+
+
 class NativeBackend(Backend):
     name = "native"
 
@@ -43,9 +56,12 @@ class NativeBackend(Backend):
             steps += [_native.chain(ops)] if ops else runs
         return Kernel("chain", steps[0] if len(steps) == 1 else functools.partial(run_all, steps))
 
-    def first_rows(self, kernel: Kernel, used: Array, rows: int) -> Kernel:
-        if not isinstance(kernel.run, _native.Op):
-            return kernel
+    def first_rows(self, kernel: Kernel, used: Array, rows: int) -> Kernel | None:
+        if isinstance(kernel.run, _Checked):
+            inner = self.first_rows(kernel.run.kernel, used, rows)
+            return inner and Kernel(kernel.name, _Checked(inner, kernel.run.report))
+        if not isinstance(kernel.run, _native.Op) or not kernel.run.shortens:
+            return None
         return Kernel(kernel.name, kernel.run.first_rows(used=used, rows=rows))
 
     def copy(self, x: Array, out: Array) -> Kernel:
@@ -245,8 +261,7 @@ class NativeBackend(Backend):
             if not -rows <= index < rows:
                 raise checks.bad_index(index, rows)
 
-        binder.after.append(report)
-        return binder.kernel(
+        kernel = binder.kernel(
             "embedding",
             self._machine.embedding,
             indices=binder.input(indices[..., None]),
@@ -256,6 +271,7 @@ class NativeBackend(Backend):
             zeros=checks.vector("zero point", zero_point, rows, np.int32),
             bad_index=bad_index,
         )
+        return Kernel(kernel.name, _Checked(kernel, report))
 
     def attention(
         self,

@@ -69,7 +69,7 @@ struct BlockWeights {
 struct Op {
   std::vector<std::function<void(Share)>> steps;
   std::vector<nb::ndarray<nb::ro>> arrays;
-  bool winograd = false;
+  bool winograd = false, shortens = false;
 
   void run() const {
     const nb::gil_scoped_release release;
@@ -87,7 +87,8 @@ Op make_op(const Machine& machine, void (*driver)(const Job&, Pool&), const Job&
     shorten(part, share);
     driver(part, *pool);
   };
-  return {{step}, args.release()};
+  Job trial = job;
+  return {{step}, args.release(), false, shorten(trial, {})};
 }
 
 template <auto Driver, auto Read>
@@ -228,6 +229,7 @@ NB_MODULE(_native, m) {
   nb::class_<Op>(m, "Op")
       .def("__call__", &Op::run)
       .def("first_rows", first_rows)
+      .def_ro("shortens", &Op::shortens)
       .def_ro("winograd", &Op::winograd);
   nb::class_<Weights>(m, "Weights");
   nb::class_<BlockWeights>(m, "BlockWeights")

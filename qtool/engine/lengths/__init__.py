@@ -1,0 +1,1 @@
+"""Serving a text of any length from one plan, which is made for a long one."""
