@@ -10,17 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from qtool.api.bench_decoders import PROMPT_TOKENS, SINGLE_TOKENS, Reader, median_speeds, one_round
 from qtool.api.data import open_data_for
 from qtool.api.options import BenchOptions
 from qtool.data.conform import is_attention_mask
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource
+from qtool.engine.decoder import Decoder
+from qtool.engine.decoding.interface import Interface
+from qtool.engine.decoding.outside import OutsideCache, other_inputs
 from qtool.engine.session import Session
 from qtool.errors import QtoolError, suggestion
 from qtool.evaluation.latency import LEAST_CALLS, take_turns
 from qtool.evaluation.runners import Runner, openvino_runner
 from qtool.graph.load import ModelFile, load_model
 from qtool.graph.save import open_file_in_ort
+from qtool.kernels.bandwidth import read_bandwidth
 from qtool.kernels.cpus import cpu_name
 from qtool.notices import warn
 from qtool.options import gather
@@ -36,6 +41,18 @@ class Entry:
     median_ms: float
     quartiles_ms: tuple[float, float]
     """Of the rounds' medians."""
+    load_ms: float
+
+
+@dataclass(frozen=True)
+class DecoderEntry:
+    model: str
+    engine: str
+    prompt_tokens_per_s: float
+    tokens_per_s: float
+    """One at a time, after the prompt."""
+    bandwidth_share: float | None
+    """The bytes that those tokens read in a second, over what the memory can give."""
     load_ms: float
 
 
@@ -56,6 +73,8 @@ class Benchmark:
     inputs: dict[str, list[str]] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
     profiles: dict[str, list[LayerTime]] = field(default_factory=dict)
+    decoders: list[DecoderEntry] = field(default_factory=list)
+    memory_gb_per_s: float | None = None
 
 
 def bench(models: Sequence[Path], data: DataSource | None = None, **keywords: Any) -> Benchmark:
@@ -64,6 +83,10 @@ def bench(models: Sequence[Path], data: DataSource | None = None, **keywords: An
     engines = list(options.runtime) or ["onnxruntime", "openvino", "qtool"]
     if not options.runtime and find_spec("openvino") is None:
         engines.remove("openvino")
+    times_calls = data is not None or sizes or options.profile or options.batch_size
+    if not times_calls and all(map(_is_decoder, models)):
+        _time_decoders(result, models, engines, options)
+        return result
     entrants: list[tuple[str, str, float, Runner, Feeds]] = []
     known: set[str] = set()
     for path in dict.fromkeys(models):
@@ -79,7 +102,7 @@ def bench(models: Sequence[Path], data: DataSource | None = None, **keywords: An
         for engine in dict.fromkeys(engines):
             try:
                 start = time.perf_counter()
-                run = session.run if engine == "qtool" else _peer(engine, file, session, options)
+                run = session.run if engine == "qtool" else _peer(engine, file, result, options)
                 load = own_load if engine == "qtool" else time.perf_counter() - start
                 run(feeds)
                 entrants.append((str(path), engine, load, run, feeds))
@@ -98,8 +121,66 @@ def bench(models: Sequence[Path], data: DataSource | None = None, **keywords: An
     return result
 
 
-def _peer(engine: str, file: ModelFile, session: Session, options: BenchOptions) -> Runner:
-    resources = replace(options.on("cpu"), threads=session.threads)
+def _is_decoder(path: Path) -> bool:
+    file = load_model(path)
+    interface = Interface.of(file.inputs, file.outputs)
+    return interface.is_cached_decoder and not other_inputs(interface)
+
+
+def reader_of(decoder: Decoder) -> Reader:
+    def read(ids: Array, past: int) -> Array:
+        if not past:
+            decoder.reset()
+        return decoder.feed(ids)
+
+    return read
+
+
+def _time_decoders(
+    result: Benchmark, models: Sequence[Path], engines: list[str], options: BenchOptions
+) -> None:
+    entrants: list[tuple[str, str, float, int | None, Reader]] = []
+    for path in dict.fromkeys(models):
+        start = time.perf_counter()
+        decoder = Decoder(
+            path,
+            options.threads,
+            options.backend,
+            device=options.device,
+            op_libraries=options.op_libraries,
+        )
+        own_load = time.perf_counter() - start
+        result.backend, result.isa, result.threads = decoder.backend, decoder.isa, decoder.threads
+        result.inputs[str(path)] = [
+            f"a prompt of {PROMPT_TOKENS} tokens, then {SINGLE_TOKENS} more"
+        ]
+        file = load_model(path)
+        interface = Interface.of(file.inputs, file.outputs)
+        for engine in dict.fromkeys(engines):
+            read, load = reader_of(decoder), own_load
+            size = decoder.bytes_read(PROMPT_TOKENS + SINGLE_TOKENS // 2)
+            try:
+                if engine != "qtool":
+                    start = time.perf_counter()
+                    run = _peer(engine, file, result, options)
+                    load, size = time.perf_counter() - start, None
+                    read = OutsideCache(run, interface, file.path).last_logits
+                one_round(read, 2, 1)
+                entrants.append((str(path), engine, load, size, read))
+            except QtoolError as error:
+                if options.runtime or engine == "qtool":
+                    raise
+                warn(f"{engine} is left out. {error}")
+    bandwidth = read_bandwidth(result.threads)
+    result.memory_gb_per_s = bandwidth / 1e9
+    speeds = median_speeds([entrant[-1] for entrant in entrants], options.seconds)
+    for (model, engine, load, size, _), speed in zip(entrants, speeds, strict=True):
+        share = size and size * speed.decode / bandwidth
+        result.decoders.append(DecoderEntry(model, engine, *speed, share, 1e3 * load))
+
+
+def _peer(engine: str, file: ModelFile, result: Benchmark, options: BenchOptions) -> Runner:
+    resources = replace(options.on("cpu"), threads=result.threads)
     if engine == "openvino":
         return openvino_runner(file, resources)
     stock = {"session.force_spinning_stop": "0"}

@@ -21,6 +21,7 @@ USUAL = ("data", "shape", "batch_size", "threads", "runtime", "profile")
     epilog=examples(
         "qtool bench model.onnx model.int8.onnx",
         "qtool bench bert.int8.onnx --shape tokens=128 --profile",
+        "qtool bench smollm2-int4",
     )
 )
 @click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
@@ -37,16 +38,40 @@ def command(as_json: bool, **given: Any) -> None:
         return
     for model, layers in result.profiles.items():
         _print_profile(model, layers)
-    _print_times(result)
+    _print_heading(result)
+    (_print_speeds if result.decoders else _print_times)(result)
 
 
-def _print_times(result: "Benchmark") -> None:
-    from qtool.report.wording import plural, runtime
+def _print_heading(result: "Benchmark") -> None:
+    from qtool.report.wording import plural
 
     threads = plural(result.threads, "thread")
     console.out.print(f"{result.cpu}, {threads}, {result.backend} backend ({result.isa})")
     for inputs in dict.fromkeys(map("; ".join, result.inputs.values())):
         console.out.print(f"Inputs: {inputs}", style="dim")
+
+
+def _print_speeds(result: "Benchmark") -> None:
+    from qtool.report.wording import runtime
+
+    rows = [
+        (
+            entry.model,
+            runtime(entry.engine),
+            f"{entry.prompt_tokens_per_s:.0f}",
+            f"{entry.tokens_per_s:.1f}",
+            "" if entry.bandwidth_share is None else f"{entry.bandwidth_share:.0%}",
+            f"{entry.load_ms:.0f}",
+        )
+        for entry in result.decoders
+    ]
+    print_table(("Model", "Runtime"), ("Prompt tokens/s", "Tokens/s", "Bandwidth", "Load ms"), rows)
+    console.out.print(f"Bandwidth is a share of {result.memory_gb_per_s:.1f} GB/s, as measured.")
+
+
+def _print_times(result: "Benchmark") -> None:
+    from qtool.report.wording import runtime
+
     rows = [
         (
             entry.model,

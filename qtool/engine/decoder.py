@@ -23,9 +23,15 @@ class Decoder:
     """Why the cache cannot stay in place, if so. The results are then right but slower."""
 
     def __init__(
-        self, folder: StrPath | ModelFile, threads: int | None = None, backend: str | None = None
+        self,
+        folder: StrPath | ModelFile,
+        threads: int | None = None,
+        backend: str | None = None,
+        *,
+        device: str | None = None,
+        op_libraries: Sequence[StrPath] = (),
     ) -> None:
-        session = Session(folder, threads, backend)
+        session = Session(folder, threads, backend, device=device, op_libraries=op_libraries)
         self.backend, self.isa, self.threads = session.backend, session.isa, session.threads
         interface = Interface.of(session.inputs, session.outputs)
         self._outside = OutsideCache(session.run, interface, session.files[0])
@@ -62,6 +68,10 @@ class Decoder:
                 ) from error
         self.length = end
         return logits
+
+    def bytes_read(self, length: int) -> int | None:
+        """The weights and the cache that one token reads in a text of this length, if known."""
+        return self._runner.plans.bytes_read(length) if self._runner else None
 
     def _checked(self, ids: Sequence[int] | Array) -> Array:
         try:

@@ -86,6 +86,7 @@ class BlockLayer(ABC):
     def __init__(self, weights: BlockWeights) -> None:
         checks.check_block_weights(weights)
         self.depth, self.columns, self.bits = weights.depth, weights.values.shape[1], weights.bits
+        self.packed_bytes = self.depth * self.columns * self.bits // 8 + weights.scale.nbytes
 
     def bind(
         self,

@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from qtool.cli import main
+from tests.engine.decoders import spelled_out
 from tests.engine.models import parse, scales, weights
 
 
@@ -57,3 +58,17 @@ def test_bad_shapes(bench, shape, message):
     result = bench("--shape", shape)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_a_decoder_is_timed_in_tokens_a_second(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.api.bench.read_bandwidth", lambda threads: 2e9)
+    onnx.save(spelled_out(), tmp_path / "model.onnx")
+    result = json.loads(bench("--json").stdout)
+    peer, own = result["decoders"]
+    assert (peer["engine"], peer["bandwidth_share"], result["entries"]) == ("onnxruntime", None, [])
+    # Two layers and a head of 4-bit weights with a float32 scale for every 16, and their cache.
+    weights, cache = (2 * 64 * (192 + 3 * 96) + 64 * 50) * 3 // 4, 2 * 144 * 64 * 4
+    assert own["bandwidth_share"] * 2e9 / own["tokens_per_s"] == pytest.approx(
+        weights + cache, 0.02
+    )
+    assert "2.0 GB/s" in bench().stdout

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from qtool.kernels import IntegerWeights, Quant, ToInt32, get_backend
+from qtool.kernels.bandwidth import read_bandwidth
 from qtool.kernels.cpus import available_cpus, cgroup_cpus
 from tests.kernels.backends import needs_native
 
@@ -130,3 +131,7 @@ def test_the_default_respects_affinity_and_quota(monkeypatch, quota, want):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 5, 9}, raising=False)
     monkeypatch.setattr("qtool.kernels.cpus.cgroup_cpus", lambda: quota)
     assert available_cpus() == want
+
+
+def test_the_memory_bandwidth_can_be_measured():
+    assert read_bandwidth(3, size=1 << 16) > 0

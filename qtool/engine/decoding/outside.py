@@ -27,15 +27,20 @@ def _plain_inputs(ids: Array, past: int) -> dict[str, Any]:
     }
 
 
+def other_inputs(interface: Interface) -> list[str]:
+    """Those that do not follow from the tokens, such as an encoder's result."""
+    known = {*_plain_inputs(np.zeros(0), 0), *interface.presents}
+    return [name for name in interface.inputs if name not in known]
+
+
 class OutsideCache:
     """A model that has no cache reads the whole text again on every call."""
 
     def __init__(self, run: Run, interface: Interface, model: Path) -> None:
         self._run, self._interface = run, interface
-        known = {*_plain_inputs(np.zeros(0), 0), *interface.presents}
         if IDS not in interface.inputs or LOGITS not in interface.outputs:
             raise QtoolError(f"{model} is not a decoder, which takes {IDS} and gives {LOGITS}.")
-        if unknown := [name for name in interface.inputs if name not in known]:
+        if unknown := other_inputs(interface):
             raise QtoolError(
                 f"{model} needs more than tokens and their cache: it takes {some_of(unknown)}. "
                 "Run it with qtool.Session."

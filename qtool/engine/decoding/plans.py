@@ -17,7 +17,7 @@ from qtool.engine.lower import can_lower, lower_nodes
 from qtool.engine.ops.cached import CACHED_ATTENTION
 from qtool.engine.steps import Builder, Lowered
 from qtool.graph.limits import OverLimit
-from qtool.kernels import Backend
+from qtool.kernels import Backend, BlockLayer
 from qtool.signature import TensorSpec
 
 # A piece of a prompt has about this many tokens.
@@ -47,6 +47,19 @@ class DecoderPlans:
     """The layers whose work grows with the text."""
     longest: int
     """The most tokens for which the graph's masks are known to be those of the plans."""
+
+    def bytes_read(self, length: int) -> int:
+        """Of weights and of the cache, by a single token in a text of this length."""
+        total = 0
+        for step in (*self.single.body.steps, *self.single.head.steps):
+            if step.kernel == "cached_attention":
+                total += 4 * length * (step.inputs["k"].size + step.inputs["v"].size)
+            elif step.kernel == "float_gemm":
+                total += step.spec["weights"].panels.nbytes
+            elif step.kernel == "layer":
+                layer = step.spec["layer"]
+                total += layer.packed_bytes if isinstance(layer, BlockLayer) else step.macs
+        return total
 
 
 def plan_decoder(graph: Graph, interface: Interface, backend: Backend) -> DecoderPlans:

@@ -25,10 +25,7 @@ class NativeBlockLayer(BlockLayer):
             block_size=weights.block_size,
             paired=weights.paired,
         )
-
-    @property
-    def packed_bytes(self) -> int:
-        return self._packed.bytes
+        self.packed_bytes = self._packed.bytes
 
     def _bind(
         self, x: Array, out: Array, multiplier: Array, residual: Array | None, epilogue: ToFloat
