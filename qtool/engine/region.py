@@ -78,11 +78,7 @@ class Region:
         reads = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
         self._constants = {name: graph.array(name) for name in reads if name in graph.constants}
         self._inputs = [name for name in reads if name not in self._constants]
-        needed: set[str] = set()
-        for node in reversed(nodes):
-            needed.update(must_be_known(node))
-            if node.op not in ("Shape", "Size") and not needed.isdisjoint(node.outputs):
-                needed.update(node.reads)
+        needed = needed_values(nodes)
         self._known = [name for name in self._inputs if name in needed]
         self._idle: list[_Workspace] = []
 
@@ -188,6 +184,16 @@ class Region:
         last = lowered.last_uses()
         readers = [max(last[buffer] for buffer in step.writes) for step in lowered.steps]
         plan.whole = backend.chain(plan.kernels, readers)
+
+
+def needed_values(nodes: Sequence[Node]) -> set[str]:
+    """The tensors whose values, and not only shapes, are needed to lower these nodes."""
+    needed: set[str] = set()
+    for node in reversed(nodes):
+        needed.update(must_be_known(node))
+        if node.op not in ("Shape", "Size") and not needed.isdisjoint(node.outputs):
+            needed.update(node.reads)
+    return needed
 
 
 def _direct_outputs(lowered: Lowered) -> dict[Step, str]:

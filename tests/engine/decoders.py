@@ -52,8 +52,13 @@ def present(past):
     return past.replace("past_key_values", "present")
 
 
-def spelled_out(*, window=0, causal=True, tiled=False, learned=False, mixing=None, table=0):
-    """`learned` has LayerNorm and a table of positions. `mixing(op, x)` is put between layers."""
+def spelled_out(
+    *, window=0, causal=True, tiled=False, learned=False, mixing=None, table=0, derived=False
+):
+    """`learned` has LayerNorm and a table of positions. `mixing(op, x)` is put between layers.
+
+    With `derived`, the positions and the keys' scale are worked out from shapes.
+    """
     op = Text()
 
     def norm(x):
@@ -79,13 +84,14 @@ def spelled_out(*, window=0, causal=True, tiled=False, learned=False, mixing=Non
     x = op("Gather", floats(VOCABULARY, HIDDEN), "input_ids")
     if learned:
         x = op("Add", x, op("Gather", floats(POSITIONS, HIDDEN), "position_ids"))
-    places = op("Cast", op("Unsqueeze", "position_ids", [1]), to_=1)
+    past = op("Gather", op("Shape", PASTS[0]), 2)
+    total = op("Add", past, op("Gather", op("Shape", "input_ids"), 1))
+    places = op("Unsqueeze", op("Range", past, total, 1), [0]) if derived else "position_ids"
+    places = op("Cast", op("Unsqueeze", places, [1]), to_=1)
     angles = op("MatMul", 0.5 ** np.arange(WIDTH // 2).reshape(1, -1, 1), places)
     angles = op("Transpose", angles, perm=[0, 2, 1])
     angles = op("Unsqueeze", op("Concat", angles, angles, axis=-1), [1])
     cos, sin = op("Cos", angles), op("Sin", angles)
-    past = op("Gather", op("Shape", PASTS[0]), 2)
-    total = op("Add", past, op("Gather", op("Shape", "input_ids"), 1))
     queries, keys = op("Range", past, total, 1), op("Range", 0, total, 1)
     if table:
         keys = op("Gather", np.arange(table), keys)
@@ -94,10 +100,15 @@ def spelled_out(*, window=0, causal=True, tiled=False, learned=False, mixing=Non
     seen = op("And", seen, op("Less", age, window)) if window else seen
     seen = op("And", seen, op("Unsqueeze", op("Cast", "attention_mask", to_=9), [1, 2]))
     mask = op("Where", seen, 0.0, -1e30)
+    if derived:  # as Transformers 4 writes the padding into its causal mask
+        mask = op("ScatterND", op("Mul", mask, 0.0), [[0]], mask)
     for keys, values in (PASTS[:2], PASTS[2:]):
         y = norm(x)
         q, k = rotated(heads(y, HEADS)), shared(keys, rotated(heads(y, SHARED)))
-        scores = op("Mul", op("MatMul", q, op("Transpose", k, perm=[0, 1, 3, 2])), 0.25)
+        k = op("Transpose", k, perm=[0, 1, 3, 2])
+        if derived:
+            k = op("Mul", k, op("Div", 8.0, op("Cast", op("Shape", q, start=3), to_=1)))
+        scores = op("Mul", op("MatMul", q, k), 0.25)
         weights = op("Softmax", op("Add", scores, mask))
         mix = op("MatMul", weights, shared(values, heads(y, SHARED)))
         mix = op("Reshape", op("Transpose", mix, perm=[0, 2, 1, 3]), [0, 0, -1])
@@ -133,8 +144,11 @@ def fused(*, packed=True, interleaved=0, apart=False, **options):
             parts = [op.layer(y, HIDDEN, columns) for columns in (HIDDEN, CACHED, CACHED)]
         for index, count in enumerate((HEADS, SHARED) * apart):
             attrs = {"num_heads": count, "rotary_embedding_dim": 8, "interleaved": interleaved}
-            given = parts[index], "position_ids", *tables
-            parts[index] = op("com.microsoft.RotaryEmbedding", *given, **attrs)
+            if index:  # ONNX's own operator takes its inputs in another order
+                parts[1] = op("RotaryEmbedding", parts[1], *tables, "position_ids", **attrs)
+            else:
+                given = parts[0], "position_ids", *tables
+                parts[0] = op("com.microsoft.RotaryEmbedding", *given, **attrs)
         attrs = {"num_heads": HEADS, "kv_num_heads": SHARED, "do_rotary": int(not apart), **options}
         mix = op(
             "com.microsoft.GroupQueryAttention",
@@ -146,7 +160,9 @@ def fused(*, packed=True, interleaved=0, apart=False, **options):
         x, y = norm(x, op.layer(mix, HIDDEN, HIDDEN))
         x, y = norm(x, op.gated(y))
     op.layer(y, HIDDEN, VOCABULARY, to=["logits"])
-    return op.model("input_ids", "attention_mask", *["position_ids"] * apart, width="width")
+    return op.model(
+        "input_ids", "attention_mask", *["position_ids"] * apart, width="width", opset=23
+    )
 
 
 def call(model, ids, before=None):

@@ -234,3 +234,16 @@ def test_the_survey_sees_a_block_layer_and_its_float_weights(spelling):
     assert (node.op, node.name, node.attrs["weights"].bits) == ("qtool:BlockMatMul", "layer", 4)
     expected = open_session(model).run({"x": np.eye(75, dtype=np.float32)})["y"]
     np.testing.assert_allclose(graph.array(node.inputs[1]), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("zero", [False, True])
+def test_a_table_in_blocks_needs_no_island(bits, zero):
+    op = f"com.microsoft.GatherBlockQuantized <bits = {bits}, block_size = 16>"
+    model = parse(
+        f"(int64[2,2] ids) => (float[] y) {{ y = {op} (w, ids, s{', z' * zero}) }}",
+        w=codes(9, 48 * bits // 8),
+        s=floats(9, 3),
+        z=codes(9, -(-3 * bits // 8)),
+    )
+    compare(model, {"ids": np.array([[0, 8], [-2, 3]])}, steps=1)

@@ -21,6 +21,7 @@ FUSABLE = {
     "sliding window": partial(spelled_out, window=9),
     "learned positions": partial(spelled_out, learned=True),
     "a float layer": partial(spelled_out, mixing=lambda op, x: op("MatMul", x, floats(64, 64) / 8)),
+    "derived from shapes": partial(spelled_out, derived=True),
     "fused": fused,
     "fused, three inputs": partial(fused, packed=False, scale=0.4),
     "fused, interleaved": partial(fused, interleaved=1),

@@ -108,3 +108,38 @@ def test_a_block_is_norm_and_two_products():
         sh = Sub (g, beta)  r = QuantizeLinear (sh, s, z)  e = DequantizeLinear (r, s, z)
         k = MatMul (e, wf)  c = Add (k, gamma)  y = Add (c, n)"""
     compare(after_codes(body, 20, w=weights(8, 8), ws=scales(8)), FEEDS, steps=4, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "r = Sqrt (v) u = Div (real, r) y = Mul (u, g)",
+        "r = Sqrt (v) i = Reciprocal (r) u = Mul (i, real) y = Mul (g, u)",
+        "i = Pow (v, minus_half) u = Mul (real, i) c = Cast <to = 1> (u) y = Mul (g, c)",
+        "y = RMSNormalization <epsilon = 0.5> (real, g)",
+    ],
+)
+def test_rms_norm_is_one_kernel(spelling):
+    model = parse(
+        f"""(uint8[2,3,8] x) => (float[] y) {{ real = DequantizeLinear (x, s)
+            squares = Mul (real, real) mean = ReduceMean (squares, last) v = Add (mean, e)
+            {spelling} }}""",
+        opset=23,
+        s=0.01,
+        last=[-1],
+        e=0.5,
+        minus_half=-0.5,
+        g=floats(8),
+    )
+    compare(model, {"x": codes(2, 3, 8)}, steps=2)
+
+
+def test_fused_skip_norm_and_fast_gelu_need_no_island():
+    model = parse(
+        """(uint8[2,3,8] x, float[2,3,8] skip) => (float[] y, float[] total) {
+            real = DequantizeLinear (x, s) curved = com.microsoft.FastGelu (real, a)
+            y, "", "", total = com.microsoft.SkipLayerNormalization (curved, skip, g, b, a) }""",
+        s=0.01,
+        **{name: floats(8, seed=seed) for seed, name in enumerate("abg")},
+    )
+    compare(model, {"x": codes(2, 3, 8), "skip": floats(2, 3, 8)}, steps=6)

@@ -7,7 +7,7 @@ import pytest
 
 from qtool.errors import QtoolError
 from qtool.kernels import BlockWeights, get_backend
-from tests.kernels.backends import NATIVE, open_backend
+from tests.kernels.backends import NATIVE, needs_native, open_backend
 
 
 def weights(depth=576, columns=64, bits=4, size=128):
@@ -67,3 +67,15 @@ def test_every_finite_float16_scale_is_packed_exactly(label):
 def test_weights_that_do_not_fit_are_refused(label, change):
     with pytest.raises(QtoolError):
         open_backend(label).block_gemm(replace(weights(), **change))
+
+
+@needs_native
+def test_a_bound_kernel_can_be_told_to_do_only_its_first_rows():
+    backend, used = get_backend("native"), np.zeros(1, np.int64)
+    weights = BlockWeights(np.ones((32, 5), np.uint8), np.ones((1, 5), np.float32), 0, 8, 32, 32)
+    x, out = np.full((11, 32), 127, np.float32), np.zeros((11, 5), np.float32)
+    kernel = backend.first_rows(backend.block_gemm(weights).bind(x, out), used, 11)
+    for count, done in ((1, 1), (7, 7), (12, 11), (-3, 11)):
+        used[0], out[...] = count, 0
+        kernel()
+        assert out.tolist() == [[127 * 32] * 5] * done + [[0] * 5] * (11 - done)

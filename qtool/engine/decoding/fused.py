@@ -5,7 +5,7 @@ import numpy as np
 from qtool.engine.decoding.interface import Interface, NotFusable
 from qtool.engine.decoding.probes import Probe
 from qtool.engine.graph import Graph, Node
-from qtool.engine.ops.cached import CACHED_ATTENTION, FLOAT_MATMUL, ROTATE
+from qtool.engine.ops.cached import CACHED_ATTENTION, FLOAT_MATMUL, ROTATE, SCATTER
 from qtool.kernels import FloatWeights
 
 _UNDERSTOOD = {
@@ -36,6 +36,9 @@ def take_operators(graph: Graph, interface: Interface, positions: str) -> None:
 
     for node in graph.having("Gemm", "MatMul"):
         _take_float_product(graph, node)
+    for node in graph.having("ScatterND"):
+        if node.attrs.get("reduction", "none") == "none":
+            graph.emit(SCATTER, *node.inputs, to=node.output, name=node.name)
     for node in graph.having("RotaryEmbedding"):
         rotated(node, node.inputs[0], node.inputs[1:3], node.input(3), node.output, **node.attrs)
     for node in graph.having("com.microsoft:RotaryEmbedding"):

@@ -90,6 +90,7 @@ def _plan(graph: Graph, interface: Interface, backend: Backend) -> DecoderPlans:
     for node, own in routes.items():
         if graph.producer(node.output):
             spelled.take_attention(graph, node, own, probes, backend)
+    spelled.take_positions(graph, probes, places)
     graph.tidy()
     attentions = list(graph.having(CACHED_ATTENTION))
     pasts = Counter(past for node in attentions for past in node.attrs["pasts"])

@@ -41,7 +41,9 @@ def probe_lengths(graph: Graph, inputs: Mapping[str, TensorSpec], backend: Backe
 
     def probe(tokens: int, past: int) -> Probe:
         builder, values = Builder(backend, graph.opset), dict(constants)
-        for name in filter(graph.readers, inputs):
+        for name in inputs:
+            if not graph.readers(name) and len(inputs[name].shape or ()) == 4:
+                continue  # a cache that only a fused operator read, whose sizes may be open
             values[name] = _stand_in(builder, inputs[name], tokens, past)
         lower_nodes(builder, graph.nodes, values)
         return Probe(tokens, past, values)

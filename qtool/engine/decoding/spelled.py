@@ -12,7 +12,7 @@ from qtool.engine.graph import Graph, Node
 from qtool.engine.lower import lower_nodes
 from qtool.engine.ops.cached import CACHED_ATTENTION
 from qtool.engine.steps import Builder
-from qtool.engine.view import View
+from qtool.engine.view import Value, View
 from qtool.kernels import Backend
 
 _MOVES = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
@@ -26,9 +26,9 @@ Route = list[Node]
 def find_routes(graph: Graph, interface: Interface) -> dict[Node, tuple[Route, Route]]:
     """For each attention, those of its keys and of its values."""
 
-    def route(node: Node, name: str) -> Route:
+    def route(node: Node, name: str, *more: str) -> Route:
         moves: Route = []
-        while move := graph.producer(name, *_MOVES):
+        while move := graph.producer(name, *_MOVES, *more):
             moves, name = [move, *moves], move.inputs[0]
         join = graph.producer(name, "Concat")
         if join and len(join.inputs) == 2 and join.attrs["axis"] in (2, -2):
@@ -38,7 +38,9 @@ def find_routes(graph: Graph, interface: Interface) -> dict[Node, tuple[Route, R
         raise NotFusable(f"{node.name} does not read a cache that grows by a Concat")
 
     found = graph.having("qtool:Attention")
-    return {node: (route(node, node.inputs[1]), route(node, node.inputs[2])) for node in found}
+    return {
+        node: (route(node, node.inputs[1], "Mul"), route(node, node.inputs[2])) for node in found
+    }
 
 
 def take_attention(
@@ -47,8 +49,16 @@ def take_attention(
     q = probes[0].values[node.inputs[0]]
     if q.ndim != 4 or node.attrs["axis"] not in (-1, 3):
         raise NotFusable(f"{node.name} does not have the usual axes")
+    scale = node.attrs["scale"]
+    ones: dict[str, Value] = {}
+    for factor in [move.inputs[1] for move in routes[0] if move.op == "Mul"]:
+        value = probes[0].values[factor]  # PyTorch may work out the keys' scale from their width
+        if value.size != 1 or not all(is_known_as(p.values[factor], value) for p in probes):
+            raise NotFusable(f"{node.name} does not scale its keys by a constant")
+        scale *= np.asarray(value).item()
+        ones[factor] = np.ones(value.shape, value.dtype)
     for route, order in zip(routes, ((0, 1, 3, 2), (0, 1, 2, 3)), strict=True):
-        values = dict(probes[0].values)
+        values = probes[0].values | ones
         cache = values[route[0].output]
         marks = np.arange(cache.size, dtype=np.float32).reshape(cache.shape)
         values[route[0].output] = marks
@@ -59,7 +69,16 @@ def take_attention(
             raise NotFusable(f"{node.name} does not share its keys among neighbouring heads")
     pasts, news = zip(*(route[0].inputs for route in routes), strict=True)
     attrs = {**node.attrs, "pasts": pasts, "window": _window(node, probes), "heads_first": True}
+    attrs["scale"] = scale
     graph.define(Node(CACHED_ATTENTION, [node.inputs[0], *news], node.outputs, attrs, node.name))
+
+
+def take_positions(graph: Graph, probes: list[Probe], places: str) -> None:
+    """A model with no input for positions counts them from the cache's length."""
+    for node in graph.having("Range"):
+        counted = [(p.values[node.output], np.arange(p.past, p.past + p.tokens)) for p in probes]
+        if all(is_known_as(x, usual) and x.dtype == np.int64 for x, usual in counted):
+            graph.emit("Reshape", places, graph.add_constant(np.array([-1])), to=node.output)
 
 
 def _window(node: Node, probes: list[Probe]) -> int:

@@ -58,7 +58,7 @@ def _holds(node: Node, axes: Axes, made: Axes, probes: Probes) -> bool:
         return _attends_to_itself(node, given, values)
     if node.op == "Gather" and node.attrs.get("axis", 0) % values[first].ndim in given[first]:
         at = values[node.inputs[1]]  # the first token, or each in turn
-        return isinstance(at, np.ndarray) and at.min() >= 0 and (at.ndim > 0 or at == 0)
+        return isinstance(at, np.ndarray) and at.min(initial=0) >= 0 and (at.ndim > 0 or at == 0)
     if node.op == "CumSum":  # of earlier tokens only
         return True
     if most > 1 or any(len(own) != 1 for own in made.values()):

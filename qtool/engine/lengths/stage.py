@@ -8,7 +8,7 @@ from qtool.engine.graph import Graph, Node
 from qtool.engine.lengths.bound import Bound
 from qtool.engine.lengths.plan import LengthPlan, plan_lengths
 from qtool.engine.lengths.prefixes import ATTENTIONS
-from qtool.engine.region import Region
+from qtool.engine.region import Region, needed_values
 from qtool.engine.stage import SessionContext, Timing
 
 # After this many calls in a row a length gets a plan of its own, which saves a little on each call.
@@ -25,6 +25,8 @@ def takes_any_length(graph: Graph, nodes: Sequence[Node]) -> bool:
     made = {name for node in nodes for name in node.outputs}
     reads = {n for node in nodes for n in node.reads if n not in made and n not in graph.constants}
     shapes = [graph.declared[name].shape or () if name in graph.fixed else () for name in reads]
+    if not reads or not reads.isdisjoint(needed_values(nodes)):
+        return False
     return all(
         len(shape) > 1
         and not isinstance(shape[1], int)

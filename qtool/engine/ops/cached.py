@@ -6,17 +6,20 @@ import numpy as np
 
 from qtool.engine.coverage import LayerWork
 from qtool.engine.graph import Node
+from qtool.engine.ops.glue import into_out
 from qtool.engine.ops.registry import OPERATORS, lowers
 from qtool.engine.ops.views import sliced, swap_last_axes
 from qtool.engine.steps import Builder
 from qtool.engine.view import Value
 from qtool.kernels import FloatWeights
+from qtool.signature import Array
 
 CACHED_ATTENTION, FLOAT_MATMUL, ROTATE = (
     "qtool:CachedAttention",
     "qtool:FloatMatMul",
     "qtool:Rotate",
 )
+SCATTER = "qtool:Scatter"
 
 _SWAP_HEADS = (0, 2, 1, 3)
 
@@ -92,3 +95,15 @@ def _float_matmul(b: Builder, node: Node, x: Value, y: Value | None = None) -> V
     macs = prod(out.shape) * x.shape[-1]
     b.lowered.work.layers.append(LayerWork(node.name, "MatMul", macs, "float kernel"))
     return out
+
+
+@lowers(SCATTER)
+def _scatter(b: Builder, node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    """ScatterND, with which many exports put the padding into their causal mask."""
+
+    def scattered(x: Array, at: Array, updates: Array) -> Array:
+        result = x.copy()
+        result[tuple(np.moveaxis(at, -1, 0))] = updates
+        return result
+
+    return b.call(into_out(scattered), x, indices, updates)

@@ -36,6 +36,9 @@ const Case kCases[] = {
     {"layer_norm", layer_norm, 40},
     {"softmax", softmax, 30},
     {"attention", attention, 30},
+    {"cached_attention", cached_attention, 30},
+    {"float_gemm", float_gemm, 20},
+    {"arithmetic", arithmetic, 30},
 };
 
 std::vector<Path> runnable_paths() {

@@ -102,5 +102,6 @@ void convert(Trial&), planar(Trial&), dynamic_quantize(Trial&), quantize_rows(Tr
 void binary(Trial&), lookup(Trial&);
 void pooling(Trial&), embedding(Trial&);
 void activation(Trial&), layer_norm(Trial&), softmax(Trial&), attention(Trial&);
+void cached_attention(Trial&), float_gemm(Trial&), arithmetic(Trial&);
 
 }  // namespace qtool::selftest

@@ -45,9 +45,7 @@ inline bool shorten(BlockGemmJob& job, Share share) {
   return cut(share, 2, {&job.x, &job.epilogue.out, &job.epilogue.residual});
 }
 
-inline bool shorten(FloatGemmJob& job, Share share) {
-  return cut(share, 2, {&job.x, &job.out});
-}
+inline bool shorten(FloatGemmJob& job, Share share) { return cut(share, 2, {&job.x, &job.out}); }
 
 inline bool shorten(GemmJob& job, Share share) {
   Epilogue& e = job.epilogue;

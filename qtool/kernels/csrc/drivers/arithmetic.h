@@ -19,8 +19,8 @@ void combine(const ArithmeticJob& job, Pool& pool, Vectors vectors, Scalars scal
 }
 
 void arithmetic(const ArithmeticJob& job, Pool& pool) {
-#define QTOOL_COMBINE(vectors, scalars)                                 \
-  combine(                                                              \
+#define QTOOL_COMBINE(vectors, scalars)                               \
+  combine(                                                            \
       job, pool, [](F a, [[maybe_unused]] F b) { return (vectors); }, \
       [](float a, [[maybe_unused]] float b) { return (scalars); })
   switch (job.kind) {

@@ -64,8 +64,9 @@ class CachedAttention {
       for (size_t c = 0; c < mix_stride_; c += kBlock) put(mixes + r * mix_stride_ + c, all(0.f));
     }
     for (size_t key = base; key < end; key += kFloatPanel) {
-      extend_products(rows, top == 0, queries, ptrdiff_t(depth_), key_at(head, key), kCachePanel, depth_,
-             scores + key - base, score_stride_, uintptr_t(row_of(job_.values, key, head)));
+      extend_products(rows, top == 0, queries, ptrdiff_t(depth_), key_at(head, key), kCachePanel,
+                      depth_, scores + key - base, score_stride_,
+                      uintptr_t(row_of(job_.values, key, head)));
     }
     float totals[kQueries];
     const Block scale = all(job_.scale);
@@ -78,9 +79,9 @@ class CachedAttention {
     }
     const auto mix = [&](size_t r, size_t height, size_t from, size_t to) {
       for (size_t c = 0; from < to && c < width_; c += kFloatPanel) {
-        extend_products(height, false, scores + r * score_stride_ + from - base, ptrdiff_t(score_stride_),
-               row_of<float>(job_.values, from, head) + c, job_.values.shape[3], to - from,
-               mixes + r * mix_stride_ + c, mix_stride_);
+        extend_products(height, false, scores + r * score_stride_ + from - base,
+                        ptrdiff_t(score_stride_), row_of<float>(job_.values, from, head) + c,
+                        job_.values.shape[3], to - from, mixes + r * mix_stride_ + c, mix_stride_);
       }
     };
     // No row touches a value that it does not see: even at weight zero, infinity would spoil it.

@@ -4,8 +4,8 @@ static_assert(kCachePanel % kFloatPanel == 0);
 
 // c += a @ b for kFloatPanel columns, carrying on each result's chain of fused multiply-adds.
 template <size_t Rows, bool Fetch>
-QTOOL_NOINLINE void extend_tile(const float* a, ptrdiff_t a_stride, const float* b,
-                                    size_t b_stride, size_t depth, float* c, size_t c_stride, uintptr_t next) {
+QTOOL_NOINLINE void extend_tile(const float* a, ptrdiff_t a_stride, const float* b, size_t b_stride,
+                                size_t depth, float* c, size_t c_stride, uintptr_t next) {
   F sums[Rows][2];
   QTOOL_UNROLL
   for (size_t i = 0; i < 2 * Rows; ++i) {
@@ -36,8 +36,7 @@ QTOOL_NOINLINE void extend_tile(const float* a, ptrdiff_t a_stride, const float*
 // For up to kQueries rows. `fetch` says that `b` is likely to be in main memory.
 // As many bytes as it has are then fetched from `next` too, for the caller's next product.
 void extend_products(size_t rows, bool fetch, const float* a, ptrdiff_t a_stride, const float* b,
-                     size_t b_stride, size_t depth, float* c, size_t c_stride,
-                     uintptr_t next = 0) {
+                     size_t b_stride, size_t depth, float* c, size_t c_stride, uintptr_t next = 0) {
   with_count<kQueries>(rows, [&](auto n) {
     constexpr size_t N = decltype(n)::value;
     const auto multiply = fetch ? extend_tile<N, true> : extend_tile<N, false>;
