@@ -65,17 +65,20 @@ class _Survey:
     bytes: int
 
 
-def measure_sensitivities(model: ir.Model, dataset: Dataset, resources: Resources) -> Sensitivities:
-    """The result does not depend on the number of threads."""
+def measure_sensitivities(
+    model: ir.Model, dataset: Dataset, resources: Resources, *, generates: bool = False
+) -> Sensitivities:
+    """The result does not depend on the number of threads. With `generates`, the error is KL."""
     try:
-        return _measure(model, dataset, resources)
+        return _measure(
+            _Measurer(Tape(model, resources, in_stages=generates), generates), dataset, resources
+        )
     except QtoolError as error:  # the model runs, but not with all of its tensors as outputs
         warn(f"What each layer costs at the outputs is guessed, and not measured. {error}")
         return Sensitivities()
 
 
-def _measure(model: ir.Model, dataset: Dataset, resources: Resources) -> Sensitivities:
-    measurer = _Measurer(Tape(model, resources))
+def _measure(measurer: "_Measurer", dataset: Dataset, resources: Resources) -> Sensitivities:
     if not (measurer.ends and (measurer.layers or measurer.others)):
         return Sensitivities()
     places = _spread_out(len(dataset))[:_MOST_SAMPLES]
@@ -126,8 +129,8 @@ def _equal_samples(errors: list[float]) -> float:
 
 
 class _Measurer:
-    def __init__(self, tape: Tape) -> None:
-        self._tape, model = tape, tape.model
+    def __init__(self, tape: Tape, generates: bool) -> None:
+        self._tape, model, self._generates = tape, tape.model, generates
         layers = find_layers(model)
         self.ends = float_ends(model)
         self.layers = {layer.node: layer for layer in layers if layer.node.graph is model.graph}
@@ -139,24 +142,32 @@ class _Measurer:
 
     @np.errstate(all="ignore")
     def survey(self, batch: Batch) -> _Survey:
-        tensors, moments = self._tape.forward(batch.feeds), {}
-        arrays = [x for x in tensors.values() if isinstance(x, np.ndarray)]
-        work = 1.0 + _WORK_OF_A_VALUE * sum(x.size for x in arrays)
-        for layer in self.layers.values():
-            work += (
-                np.size(tensors.get(str(layer.output.name), ())) * layer.tensor.size / layer.outputs
-            )
-        for value, layer in (self._results | {x.input: x for x in self.layers.values()}).items():
-            if is_float_array(x := tensors.get(str(value.name))):
+        layers, ends, moments, work, size = self.layers.values(), {}, {}, 1.0, 1
+        depths = {x.output.name: x.tensor.size / x.outputs for x in layers}
+        watched = {
+            v.name: (v, x) for v, x in (self._results | {x.input: x for x in layers}).items()
+        }
+        judged = {value.name: value for value in self.ends}
+        for name, x in self._tape.forward(batch.feeds).items():
+            if isinstance(x, np.ndarray):
+                work, size = (
+                    work + (_WORK_OF_A_VALUE + depths.get(name, 0)) * x.size,
+                    size + x.nbytes,
+                )
+            if name in judged and is_float_array(x):
+                ends[judged[name]] = x
+            if name in watched and is_float_array(x):
+                value, layer = watched[name]
                 x = batch.real_tokens(x, layer.channel_axis)
                 x = _by_channel(limit_loud_tokens(x) if layer.reads_rows else x, layer.channel_axis)
                 moments[value] = np.array([x.min((0, 2)), x.max((0, 2)), x.mean((0, 2))])
-        ends = {v: x for v in self.ends if is_float_array(x := tensors[str(v.name)])}
-        return _Survey(ends, moments, work, 1 + sum(x.nbytes for x in arrays))
+        return _Survey({v: ends[v] for v in self.ends if v in ends}, moments, work, size)
 
     @np.errstate(all="ignore")
     def prepare(self, calls: list[Batch], surveys: list[_Survey]) -> None:
-        self.outputs = JudgedOutputs([(b, s.ends) for b, s in zip(calls, surveys, strict=True)])
+        self.outputs = JudgedOutputs(
+            [(b, s.ends) for b, s in zip(calls, surveys, strict=True)], generates=self._generates
+        )
         for value in {value for survey in surveys for value in survey.moments}:
             seen = [survey.moments[value] for survey in surveys if value in survey.moments]
             lows, highs, means = np.swapaxes(seen, 0, 1)
