@@ -59,14 +59,23 @@ def _without_copies(lowered: Lowered, steps: list[Step], readers: Counter[int]) 
         x = step.inputs["x"] if step.kernel == "copy" else None
         if isinstance(x, View) and x.buffer in makers and readers[x.buffer] == 1:
             maker, same = makers[x.buffer], (x.shape, x.dtype) == (step.out.shape, step.out.dtype)
-            target = step.out.reshaped(maker.out.shape) if same and lowered.covers(x) else None
-            if target and target.has_even_rows:
+            if same and lowered.covers(x) and (target := _in_place_of(maker, step.out)):
                 maker.outputs["out"] = target
                 continue
         kept.append(step)
-        if step.kernel in _WRITE_ROWS and lowered.covers(step.out):
+        is_whole = step.kernel == "copy" and lowered.covers(
+            step.out.transpose(step.out.memory_order)
+        )
+        if is_whole or (step.kernel in _WRITE_ROWS and lowered.covers(step.out)):
             makers[step.out.buffer] = step
     return kept
+
+
+def _in_place_of(maker: Step, place: View) -> View | None:
+    if place.is_contiguous:
+        return maker.out._replace(buffer=place.buffer, offset=place.offset)
+    target = place.reshaped(maker.out.shape) if maker.out.is_contiguous else None
+    return target if target and target.has_even_rows else None
 
 
 def _drop_unused(lowered: Lowered) -> None:

@@ -10,6 +10,7 @@ from qtool.engine.ops import (  # noqa: F401
     cached,
     codes,
     copies,
+    float_layers,
     glue,
     low_bits,
     pooling,

@@ -11,6 +11,7 @@ from qtool.engine.control import Control
 from qtool.engine.graph import Graph, Node
 from qtool.engine.importer import bodies_of, import_graph, spec_of
 from qtool.engine.lengths.stage import AnyLengthRegion, takes_any_length
+from qtool.engine.ops.float_layers import take_float_layers
 from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
 from qtool.engine.rewrites import codes, fold, low_bits, norms, products, rows, transformer
@@ -107,6 +108,7 @@ def _rewrite(graph: Graph, context: SessionContext, packer: BlockPacker) -> None
     rows.fuse_row_quantizers(graph)
     transformer.absorb_smoothing(graph)
     products.pack_weights(graph, backend)
+    take_float_layers(graph)
 
 
 def _open_bodies(graph: Graph, node: Node, context: SessionContext, packer: BlockPacker) -> None:

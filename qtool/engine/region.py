@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from qtool.engine.binding import bind_step
+from qtool.engine.formulas import join_formulas
 from qtool.engine.fusion import fuse
 from qtool.engine.graph import Graph, Node
 from qtool.engine.lower import lower_nodes, must_be_known
@@ -110,6 +111,7 @@ class Region:
         lower_nodes(builder, self._nodes, tensors)
         lowered.outputs = {name: tensors[name] for name in self._outputs}
         fuse(lowered)
+        join_formulas(lowered, only_convolutions=self._context.backend.compiles)
         return lowered
 
     def _run(

@@ -8,6 +8,7 @@ that an element-wise output may be exactly its input or residual. One kernel mus
 from two threads at once; different kernels of one layer or backend may.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
@@ -16,8 +17,9 @@ import numpy as np
 
 from qtool.kernels import checks
 from qtool.kernels.cache import FloatWeights, KeyValueCache
+from qtool.kernels.formulas import Formula
 from qtool.kernels.prepared import BlockLayer, Kernel, LayerCall, PreparedLayer, run_all
-from qtool.kernels.reference import blocks, floats, integer
+from qtool.kernels.reference import blocks, floats, formulas, integer
 from qtool.kernels.specs import (
     BlockWeights,
     Epilogue,
@@ -152,6 +154,40 @@ class Backend:
             return floats.product(x.reshape(-1, weights.depth), weights.matrix()).reshape(shape)
 
         return _kernel("float_gemm", out, compute)
+
+    def pointwise(
+        self, formula: Formula, operands: Sequence[Array], outs: Sequence[Array]
+    ) -> Kernel:
+        """The operands broadcast to the shape of the results. No result may overlap an operand."""
+        formula.check(operands, outs)
+        return Kernel("pointwise_reference", partial(formulas.evaluate, formula, operands, outs))
+
+    def float_conv(
+        self,
+        formula: Formula,
+        operands: Sequence[Array],
+        outs: Sequence[Array],
+        x: Array,
+        weights: FloatWeights,
+        window: Window,
+        *,
+        depthwise: bool = False,
+    ) -> Kernel:
+        """`pointwise`, with a float32 convolution of `x` put before the other operands.
+
+        The weights' rows are (tap, channel), or taps for a depthwise one over one or two axes.
+        """
+        formula.check([None, *operands], outs)
+        channels = weights.columns if depthwise else weights.depth // math.prod(window.kernel)
+        checks.expect_type("input", x, np.float32)
+        checks.expect("output", outs[0], checks.layer_shape(x, channels, weights.columns, window))
+        convolve = formulas.convolve_depthwise if depthwise else formulas.convolve
+        return Kernel(
+            f"float_{'depthwise' if depthwise else 'conv'}_reference",
+            lambda: formulas.evaluate(
+                formula, [convolve(x, weights.matrix(), window), *operands], outs
+            ),
+        )
 
     def matmul(
         self,

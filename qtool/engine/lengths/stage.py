@@ -8,6 +8,7 @@ from qtool.engine.graph import Graph, Node
 from qtool.engine.lengths.bound import Bound
 from qtool.engine.lengths.plan import LengthPlan, plan_lengths
 from qtool.engine.lengths.prefixes import ATTENTIONS
+from qtool.engine.ops.float_layers import FLOAT_LAYERS
 from qtool.engine.region import Region, needed_values
 from qtool.engine.stage import SessionContext, Timing
 
@@ -20,7 +21,7 @@ _LARGE_OUTPUT_BYTES = 1 << 22
 def takes_any_length(graph: Graph, nodes: Sequence[Node]) -> bool:
     """Whether these nodes attend, and read only inputs of the model whose second axis is open."""
     ops = {node.op for node in nodes}
-    if ops.isdisjoint(ATTENTIONS) or "qtool:Conv" in ops:
+    if ops.isdisjoint(ATTENTIONS) or not ops.isdisjoint(("qtool:Conv", *FLOAT_LAYERS)):
         return False
     made = {name for node in nodes for name in node.outputs}
     reads = {n for node in nodes for n in node.reads if n not in made and n not in graph.constants}

@@ -34,7 +34,16 @@ def _pick(b: Builder, x: Value, axis: int, indices: Array) -> Value:
     if np.array_equal(indices, np.arange(x.shape[axis])):
         return x
     order = memory_order(x)
-    position = order.index(axis)
+    position, times = order.index(axis), len(indices) // max(x.shape[axis], 1)
+    if isinstance(x, View) and np.array_equal(indices, np.arange(x.shape[axis]).repeat(times)):
+        before, after = (
+            x.transpose(order).shape[part]
+            for part in (slice(position + 1), slice(position + 1, None))
+        )
+        spread = broadcast(
+            b.reshape(x.transpose(order), (*before, 1, *after)), (*before, times, *after)
+        )
+        return b.reshape(spread, (*before[:-1], len(indices), *after)).transpose(inverse(order))
     picked = b.call(lambda x, out: x.take(indices, position, out, "clip"), x.transpose(order))
     return picked.transpose(inverse(order))
 

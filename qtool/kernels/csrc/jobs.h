@@ -246,6 +246,38 @@ struct ArithmeticJob {
   View a, b, out;
 };
 
+constexpr size_t kMostSlots = 80, kMostInstructions = 200;
+
+// Combines the running value with a slot, or moves it from or to one.
+struct Instruction {
+  enum Operation : uint8_t {
+    load, store, add, subtract, multiply, divide, raise, lower, sigmoid, load_codes, store_codes
+  } operation;
+  uint8_t slot;
+};
+
+// With no data, it is scratch if it is written, and otherwise holds a convolution's result.
+struct Slot {
+  View view;  // [matrices, rows, columns], with any strides
+  Codes codes;
+  bool written;
+};
+
+struct Formula {
+  size_t matrices, rows, columns, slot_count, length;
+  Slot slots[kMostSlots];
+  Instruction code[kMostInstructions];
+};
+
+struct FloatConvJob {
+  View x;  // [pixels, channels]
+  Window window;
+  // Panels as in a FloatGemmJob, whose depth is (tap, channel). If depthwise: [taps, channels].
+  View weights;
+  bool depthwise;
+  Formula formula;  // over [images, pixels, filters]
+};
+
 // One instruction set's kernels.
 struct Isa {
   size_t panel_columns;
@@ -270,6 +302,8 @@ struct Isa {
   void (*fill_cache)(const FillCacheJob&, Pool&);
   void (*float_gemm)(const FloatGemmJob&, Pool&);
   void (*arithmetic)(const ArithmeticJob&, Pool&);
+  void (*pointwise)(const Formula&, Pool&);
+  void (*float_conv)(const FloatConvJob&, Pool&);
 };
 
 }  // namespace qtool

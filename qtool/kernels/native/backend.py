@@ -10,9 +10,11 @@ import numpy as np
 from qtool.kernels import _native, checks
 from qtool.kernels.backend import Backend
 from qtool.kernels.cache import FloatWeights, KeyValueCache
+from qtool.kernels.formulas import Formula
 from qtool.kernels.native import arguments, arithmetic
 from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold
 from qtool.kernels.native.blocks import NativeBlockLayer
+from qtool.kernels.native.formulas import formula_arguments
 from qtool.kernels.native.layers import NativeLayer, bind_matmul
 from qtool.kernels.prepared import BlockLayer, Kernel, PreparedLayer, run_all
 from qtool.kernels.specs import (
@@ -93,6 +95,39 @@ class NativeBackend(Backend):
         views = {"x": binder.input(x), "out": binder.output(out), "panels": weights.panels}
         make = self._machine.float_gemm
         return binder.kernel("float_gemm", make, columns=weights.columns, **views)
+
+    def pointwise(
+        self, formula: Formula, operands: Sequence[Array], outs: Sequence[Array]
+    ) -> Kernel:
+        formula.check(operands, outs)
+        binder = Binder(self.isa)
+        values = formula_arguments(binder, formula, operands, outs)
+        return binder.kernel("pointwise", self._machine.pointwise, **values)
+
+    def float_conv(
+        self,
+        formula: Formula,
+        operands: Sequence[Array],
+        outs: Sequence[Array],
+        x: Array,
+        weights: FloatWeights,
+        window: Window,
+        *,
+        depthwise: bool = False,
+    ) -> Kernel:
+        super().float_conv(formula, operands, outs, x, weights, window, depthwise=depthwise)
+        binder, held = Binder(self.isa), weights.panels
+        if depthwise:
+            held = np.pad(weights.matrix(), [(0, 0), (0, _native.VECTOR_SLACK)])
+        return binder.kernel(
+            "float_depthwise" if depthwise else "float_conv",
+            self._machine.float_conv,
+            x=binder.input(x),
+            weights=np.ascontiguousarray(held),
+            window=arguments.window(window, x, outs[0]),
+            depthwise=depthwise,
+            **formula_arguments(binder, formula, [None, *operands], outs, (1, x.ndim - 1)),
+        )
 
     def matmul(
         self,

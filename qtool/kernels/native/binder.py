@@ -65,6 +65,11 @@ class Binder:
     def output(self, array: Array | None, *cuts: int) -> Any:
         return self._view(array, cuts, writes=True)
 
+    def strided(self, array: Array, cuts: tuple[int, ...], *, writes: bool) -> Array | None:
+        """For a kernel that takes gaps in the last axis too."""
+        view = fold(array, *cuts) if array.flags.aligned else None
+        return self._view(array, cuts, writes=writes) if view is None else view
+
     def kernel(self, name: str, make: Callable[..., Op], *args: Any, **arguments: Any) -> Kernel:
         """Bind with `make`. An empty output needs no work, unless there are parameters to set."""
         out = arguments.get("out")

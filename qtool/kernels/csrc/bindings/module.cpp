@@ -9,6 +9,7 @@
 #include "pool.h"
 #include "read_blocks.h"
 #include "read_cached.h"
+#include "read_formulas.h"
 #include "read_jobs.h"
 #include "shares.h"
 #include "slabs.h"
@@ -255,6 +256,8 @@ NB_MODULE(_native, m) {
       .def("float_gemm", bind_job<&Isa::float_gemm, read_float_gemm>)
       .def("fill_cache", bind_job<&Isa::fill_cache, read_fill_cache>)
       .def("arithmetic", bind_job<&Isa::arithmetic, read_arithmetic>)
+      .def("pointwise", bind_job<&Isa::pointwise, read_pointwise>)
+      .def("float_conv", bind_job<&Isa::float_conv, read_float_conv>)
       .def("cached_attention", bind_job<&Isa::cached_attention, read_cached_attention>)
       .def("attention", bind_job<&Isa::attention, read_attention>);
 }

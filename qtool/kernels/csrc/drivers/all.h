@@ -23,6 +23,9 @@
 #include "rows.h"
 
 #include "cached_attention.h"
+#include "formula.h"
+
+#include "float_conv.h"
 
 constexpr Isa kDrivers = {kPanelColumns,
                           Multiplier::survey_bytes,
@@ -45,4 +48,6 @@ constexpr Isa kDrivers = {kPanelColumns,
                           cached_attention,
                           fill_cache,
                           float_gemm,
-                          arithmetic};
+                          arithmetic,
+                          pointwise,
+                          float_conv};

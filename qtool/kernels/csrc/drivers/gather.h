@@ -9,8 +9,10 @@ QTOOL_INLINE void copy_runs(uint8_t* to, size_t to_stride, const uint8_t* from,
     if (bytes < Piece) return copy_runs<Piece / 2>(to, to_stride, from, from_stride, bytes, count);
   }
   if (Piece == 32 && bytes > 2 * Piece) {
-    for (size_t i = 0; i < count; ++i)
-      memcpy(to + i * to_stride, from + ptrdiff_t(i) * from_stride, bytes);
+    for (const size_t last = bytes - 2 * Piece; count > 0; --count, to += to_stride, from += from_stride) {
+      for (size_t i = 0; i < last; i += 2 * Piece) memcpy(to + i, from + i, 2 * Piece);
+      memcpy(to + last, from + last, 2 * Piece);
+    }
     return;
   }
   for (size_t i = 0, last = bytes - Piece; i < count; ++i) {

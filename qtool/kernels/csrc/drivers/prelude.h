@@ -24,8 +24,10 @@ constexpr float kRounder = 12582912.f;
 #define QTOOL_INLINE __forceinline
 #define QTOOL_NOINLINE __declspec(noinline)
 #define QTOOL_UNROLL
+#define QTOOL_UNROLL_WIDE
 #else
 #define QTOOL_INLINE inline __attribute__((always_inline))
 #define QTOOL_NOINLINE __attribute__((noinline))
 #define QTOOL_UNROLL _Pragma("GCC unroll 16")
+#define QTOOL_UNROLL_WIDE _Pragma("GCC unroll 32")
 #endif

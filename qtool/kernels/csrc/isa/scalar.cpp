@@ -16,7 +16,7 @@ QTOOL_INLINE F sub(F a, F b) { return a - b; }
 QTOOL_INLINE F mul(F a, F b) { return a * b; }
 QTOOL_INLINE F divide(F a, F b) { return a / b; }
 QTOOL_INLINE F magnitude(F x) { return fabsf(x); }
-// If x is NaN these two give the limit, which is never NaN.
+// If either is NaN, these two give the limit.
 QTOOL_INLINE F at_most(F x, F limit) { return x < limit ? x : limit; }
 QTOOL_INLINE F at_least(F x, F limit) { return x > limit ? x : limit; }
 // NaN is not below.
