@@ -46,7 +46,8 @@ class Decoder:
 
     def reset(self) -> None:
         """Begin a new text."""
-        self.length, self._outside.cache = 0, {}
+        self.length = 0
+        self._outside.start()
 
     def feed(self, ids: Sequence[int] | Array) -> Array:
         """Read more tokens, and give the logits after the last, as [1, vocabulary].
@@ -56,7 +57,7 @@ class Decoder:
         tokens, runner = self._checked(ids), self._runner
         end = self.length + len(tokens)
         if runner is None or end > runner.plans.longest:
-            if runner and self.length <= runner.plans.longest:
+            if runner and 0 < self.length <= runner.plans.longest:
                 self._hand_over(runner)
             logits = self._outside.last_logits(tokens, self.length)
         else:
@@ -85,6 +86,9 @@ class Decoder:
         return tokens
 
     def _hand_over(self, runner: TokenRunner) -> None:
-        for names, cache in runner.caches.items() if self.length else ():
-            for name, part in zip(names, cache.read(0, self.length), strict=True):
-                self._outside.cache[name] = part[None].copy()
+        pasts = {
+            name: part[None].copy()
+            for names, cache in runner.caches.items()
+            for name, part in zip(names, cache.read(0, self.length), strict=True)
+        }
+        self._outside.start(self.length, pasts)

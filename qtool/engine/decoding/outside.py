@@ -3,41 +3,37 @@
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from qtool.data.stated import SideFiles
-from qtool.engine.decoding.interface import IDS, LOGITS, MASK, POSITIONS, Interface
+from qtool.engine.decoding.interface import IDS, LOGITS, Interface
 from qtool.errors import QtoolError, some_of
-from qtool.signature import Array, TensorSpec
-
-Run = Callable[[dict[str, Array]], Mapping[str, Array]]
-
-
-def _plain_inputs(ids: Array, past: int) -> dict[str, Any]:
-    places = np.arange(past, past + len(ids))
-    return {
-        IDS: ids[None],
-        MASK: np.ones((1, past + len(ids))),
-        POSITIONS: places[None],
-        "cache_position": places,
-        "token_type_ids": np.zeros((1, len(ids))),
-        "use_cache_branch": [past > 0],
-    }
+from qtool.generation.cache import (
+    ENCODER_MASK,
+    ENCODER_STATES,
+    CachedDecoder,
+    Part,
+    State,
+    can_feed,
+)
+from qtool.generation.settings import read_settings
+from qtool.signature import Array, Feeds
 
 
 def other_inputs(interface: Interface) -> list[str]:
     """Those that do not follow from the tokens, such as an encoder's result."""
-    known = {*_plain_inputs(np.zeros(0), 0), *interface.presents}
-    return [name for name in interface.inputs if name not in known]
+    return [
+        name
+        for name, spec in interface.inputs.items()
+        if name in (ENCODER_STATES, ENCODER_MASK) or not can_feed(spec)
+    ]
 
 
 class OutsideCache:
     """A model that has no cache reads the whole text again on every call."""
 
-    def __init__(self, run: Run, interface: Interface, model: Path) -> None:
-        self._run, self._interface = run, interface
+    def __init__(
+        self, run: Callable[[Feeds], Mapping[str, Array]], interface: Interface, model: Path
+    ) -> None:
         if IDS not in interface.inputs or LOGITS not in interface.outputs:
             raise QtoolError(f"{model} is not a decoder, which takes {IDS} and gives {LOGITS}.")
         if unknown := other_inputs(interface):
@@ -45,48 +41,20 @@ class OutsideCache:
                 f"{model} needs more than tokens and their cache: it takes {some_of(unknown)}. "
                 "Run it with qtool.Session."
             )
-        self._model = model
-        self._text = np.zeros(0, np.int64)
-        self.cache: dict[str, Array] = {}
+        self._part, self._model = Part(run, list(interface.inputs.values())), model
+        self._presents, self._state = interface.presents, State()
+
+    def start(self, length: int = 0, pasts: Mapping[str, Array] | None = None) -> None:
+        """Begin a new text, or take over the cache of one that has this many tokens."""
+        presents = {self._presents[name]: x for name, x in (pasts or {}).items()}
+        self._state = State(tokens=(0,) * length, presents=presents)
 
     def last_logits(self, ids: Array, past: int) -> Array:
         """Read `ids` after `past` tokens. The result is [1, vocabulary]."""
-        inputs, presents = self._interface.inputs, self._interface.presents
-        if not presents:
-            self._text = np.concatenate([self._text[:past], ids])
-            ids, past = self._text, 0
-        cache = self.cache if past else {name: self._empty(inputs[name]) for name in presents}
-        given = _plain_inputs(ids, past) | cache
-        outputs = self._run({name: np.asarray(given[name], x.dtype) for name, x in inputs.items()})
-        self.cache = {name: outputs[present] for name, present in presents.items()}
-        logits = outputs[LOGITS]
-        return logits.reshape(-1, logits.shape[-1])[-1:].copy()
-
-    def _empty(self, spec: TensorSpec) -> Array:
-        """A cache's axes are usually (text, head, token, channel)."""
-        shape = spec.shape or ()
-        heads, width = self._stated
-        usual = [1, *[heads] * (len(shape) - 3), 0, width]
-        sizes = [size if isinstance(size, int) else usual[axis] for axis, size in enumerate(shape)]
-        if None in sizes or not shape:
-            raise QtoolError(
-                f"The model leaves the sizes of {spec} open. "
-                "Put the config.json or the genai_config.json of its export beside it."
-            )
-        return np.zeros([size or 0 for size in sizes], np.dtype(spec.dtype))
+        logits, self._state = self._decoder.feed(self._state if past else State(), ids.tolist())
+        return logits[-1:].copy()
 
     @cached_property
-    def _stated(self) -> tuple[int | None, int | None]:
-        """The heads of the cache and their width, from the files beside the model."""
-        files = SideFiles.of_model(self._model)
-        found = files.settings("genai_config.json")
-        for key in ("model", "decoder"):
-            found = section if isinstance(section := found.get(key), dict) else {}
-        found = found | files.settings("config.json")
-
-        def number(*keys: str) -> int | None:
-            return next((found[key] for key in keys if isinstance(found.get(key), int)), None)
-
-        heads, hidden = number("num_attention_heads", "n_head"), number("hidden_size", "n_embd")
-        width = number("head_size", "head_dim") or (heads and hidden and hidden // heads)
-        return number("num_key_value_heads") or heads, width
+    def _decoder(self) -> CachedDecoder:
+        settings = read_settings(SideFiles.of_model(self._model))
+        return CachedDecoder(self._part, self._part, LOGITS, settings)
