@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qtool.engine.steps import Lowered, Step
-from qtool.engine.terms import Expression, Node, expression_of
+from qtool.engine.terms import Applied, Expression, Node, expression_of
 from qtool.engine.view import Shape, Value, View
 from qtool.kernels.formulas import MOST_VALUES, Formula, Result, Term
 
@@ -120,8 +120,8 @@ def _as_step(group: _Group, readers: Counter[int]) -> Step:
         if isinstance(node, np.ndarray) and node.size == 1:
             key = node.dtype, node.tobytes()
         if key not in places:
-            if isinstance(node, View | np.ndarray):
-                operands.append(node)
+            if not isinstance(node, Applied):
+                operands.append(node if isinstance(node, View) else np.asarray(node))
                 places[key] = -len(operands) - bool(head)
             else:
                 terms.append(Term(node.operation, place_of(node.a), place_of(node.b)))
@@ -149,7 +149,7 @@ def _changes_layout(step: Step) -> bool:
 
 
 def _spread(shape: Shape, x: Value) -> Value:
-    """A constant that varies along several axes, as a detector's grid does, in the result's layout."""
+    """A constant that varies along several axes, as a detector's grid does, in result order."""
     if isinstance(x, View) or x.size in (1, *x.shape[-1:]):
         return x
     is_spread = shape[-1] < _SHORT_ROW and prod(shape) <= _MOST_SPREAD
@@ -167,11 +167,7 @@ def _flatten_like(step: Step, sources: list[_Group]) -> None:
     ):
 
         def reshaped(x: Any) -> Any:
-            return (
-                x.reshape(())
-                if isinstance(x, np.ndarray)
-                else x.reshaped(shape if x.size > 1 else ())
-            )
+            return x.reshaped(shape if x.size > 1 else ()) if isinstance(x, View) else x.reshape(())
 
         step.inputs = {name: reshaped(x) for name, x in step.inputs.items()}
         step.outputs = {name: reshaped(x) for name, x in step.outputs.items()}

@@ -33,7 +33,7 @@ def run(tmp_path, ending, axis=-1):
     return [timing.kernel.rpartition("_")[0] for timing in session.profile(feeds)]
 
 
-@pytest.mark.parametrize(("ending", "more"), [(BIAS, []), (CODES, ["dequantize"])])
+@pytest.mark.parametrize(("ending", "more"), [(BIAS, []), (CODES, ["pointwise"])])
 def test_smoothing_steps_and_what_follows_are_fused(tmp_path, ending, more):
     assert run(tmp_path, ending) == ["quantize_rows", "gemm", *more]
 

@@ -85,7 +85,7 @@ def test_attention(weighting):
     body = f"""n = Neg (x)  h = Reshape (n, heads)  q = Transpose <perm = [0, 2, 1, 3]> (h)
         k = Transpose <perm = [0, 2, 3, 1]> (h)  a = MatMul (q, k)  {weighting}
         m = MatMul (p, q)  o = Transpose <perm = [0, 2, 1, 3]> (m)  y = Reshape (o, joined)"""
-    coverage = compare(after_codes(body), FEEDS, steps=3).coverage()
+    coverage = compare(after_codes(body), FEEDS, steps=2).coverage()
     assert [(row.macs, row.where) for row in coverage.layers] == [(400, "float kernel")] * 2
 
 
@@ -142,4 +142,4 @@ def test_fused_skip_norm_and_fast_gelu_need_no_island():
         s=0.01,
         **{name: floats(8, seed=seed) for seed, name in enumerate("abg")},
     )
-    compare(model, {"x": codes(2, 3, 8), "skip": floats(2, 3, 8)}, steps=6)
+    compare(model, {"x": codes(2, 3, 8), "skip": floats(2, 3, 8)}, steps=4)

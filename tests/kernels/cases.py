@@ -3,6 +3,8 @@
 Outputs include the gaps between their rows, so a stray write shows as a difference.
 """
 
+from typing import get_args
+
 import numpy as np
 
 from qtool.kernels import (
@@ -21,6 +23,7 @@ from qtool.kernels import (
     Window,
     checks,
 )
+from qtool.kernels.formulas import Formula, Operation, Result, Term
 
 CASES = {}
 SIZES = [1, 2, 3, 5, 7, 8, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 130]
@@ -462,3 +465,56 @@ def outputs(name, seed, backend):
     draw = Draw(seed)
     CASES[name][0](backend, draw)
     return draw.outputs
+
+
+def any_formula(draw, shape, operands):
+    """Adds to `operands` some that broadcast in every way. Each term is of use to a later one."""
+    for _ in range(draw.pick(1, 2, 4)):
+        own = tuple(size if draw.pick(0, 1, 1) else 1 for size in shape)
+        dtype = draw.pick(np.float32, np.float32, draw.byte_type())
+        values = (
+            draw.rng.normal(0, 3, own) if dtype == np.float32 else draw.rng.integers(1, 127, own)
+        )
+        operands.append(draw.placed(values.astype(dtype)))
+    terms = []
+    for place in range(draw.pick(0, 1, 3, 9)):
+        earlier = int(draw.rng.integers(-len(operands), place))
+        pair = draw.pick((place - 1, earlier), (earlier, place - 1))
+        terms.append(Term(draw.pick(*get_args(Operation)), *pair))
+    values = [len(terms) - 1, int(draw.rng.integers(-len(operands), len(terms)))][: draw.pick(1, 2)]
+    results = [Result(value, draw.pick(None, draw.quant(clamp=True))) for value in values]
+    outs = [draw.out(shape, x.codes.dtype if x.codes else np.float32) for x in results]
+    return Formula(tuple(terms), tuple(results)), outs
+
+
+@case(60)
+def pointwise(backend, draw):
+    shape, operands = (
+        (draw.size(3), draw.size(7), draw.size(), draw.pick(draw.size(), draw.size(), 4100)),
+        [],
+    )
+    shape = shape if shape[-1] < 4100 else (2, 1, 1, 4100)
+    formula, outs = any_formula(draw, shape, operands)
+    backend.pointwise(formula, operands, outs)()
+
+
+@case(60)
+def float_conv(backend, draw):
+    depthwise = draw.pick(True, False)
+    rank = draw.pick(1, 2, 2, 2 if depthwise else 3)
+    kernel = draw.pick(
+        draw.ints(1, 3, rank), (1,) * rank, (3,) * rank, (5,) * min(rank, 2) + (1,) * (rank - 2)
+    )
+    gaps = draw.pick((), (), draw.ints(1, 2, rank))
+    window = Window(kernel, draw.ints(1, 2, rank), gaps, draw.pick((), draw.ints(0, 3, 2 * rank)))
+    spans = [(k - 1) * gap + 1 for k, gap in zip(kernel, window.dilations, strict=True)]
+    image = [span + draw.size(2 if axis < rank - 1 else 48) - 1 for axis, span in enumerate(spans)]
+    filters = draw.size()
+    channels = filters if depthwise else draw.size(7)
+    x = draw.placed(draw.rng.normal(size=(draw.size(2), *image, channels)).astype(np.float32))
+    depth = int(np.prod(kernel)) * (1 if depthwise else channels)
+    weights, operands = FloatWeights(draw.rng.normal(size=(depth, filters))), [None]
+    formula, outs = any_formula(
+        draw, (len(x), *window.output_shape(tuple(image)), filters), operands
+    )
+    backend.float_conv(formula, operands[1:], outs, x, weights, window, depthwise=depthwise)()

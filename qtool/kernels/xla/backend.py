@@ -10,6 +10,7 @@ import numpy as np
 
 from qtool.kernels.backend import Backend
 from qtool.kernels.prepared import Kernel, PreparedLayer
+from qtool.kernels.registry import get_backend, native_problem
 from qtool.kernels.signed import SignedWeights
 from qtool.kernels.specs import (
     Epilogue,
@@ -59,6 +60,11 @@ class XlaBackend(Backend):
         self, x: Quant, weights: IntegerWeights, epilogue: Epilogue, window: Window, groups: int = 1
     ) -> PreparedLayer:
         return XlaLayer(self._device, x, SignedWeights(weights, window, groups), epilogue, window)
+
+    def float_conv(self, *arguments: Any, **named: Any) -> Kernel:
+        """On the host, where the reference would take seconds for each image."""
+        host = get_backend("reference" if native_problem() else "native", self.threads)
+        return host.float_conv(*arguments, **named)
 
     def matmul(
         self,

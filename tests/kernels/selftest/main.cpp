@@ -39,6 +39,8 @@ const Case kCases[] = {
     {"cached_attention", cached_attention, 30},
     {"float_gemm", float_gemm, 20},
     {"arithmetic", arithmetic, 30},
+    {"pointwise", pointwise, 40},
+    {"float_conv", float_conv, 40},
 };
 
 std::vector<Path> runnable_paths() {

@@ -103,5 +103,6 @@ void binary(Trial&), lookup(Trial&);
 void pooling(Trial&), embedding(Trial&);
 void activation(Trial&), layer_norm(Trial&), softmax(Trial&), attention(Trial&);
 void cached_attention(Trial&), float_gemm(Trial&), arithmetic(Trial&);
+void pointwise(Trial&), float_conv(Trial&);
 
 }  // namespace qtool::selftest

@@ -101,7 +101,10 @@ class Depthwise {
       int32_t* to = staged + size_t(r * staged_width_) * kBlock;
       ptrdiff_t x = t.x * w_.stride[2] - w_.before[2];
       const ptrdiff_t end = x + columns * skip;
-      const ptrdiff_t inside = left == kBlock ? lesser(end, ptrdiff_t(width) - gap) : 0;
+      // A partial block reads on into the next pixels, where the tensor has some.
+      const size_t channels = job_.x.shape[3], after = (job_.x.shape[2] - line - width) * channels;
+      const bool is_readable = left == kBlock || (size_t(stride) == channels && after >= kBlock);
+      const ptrdiff_t inside = is_readable ? lesser(end, ptrdiff_t(width) - gap) : 0;
       while (x < end) {
         for (; x >= 0 && x < inside; x += skip, to += kBlock) {
           pairer.store(to, pixels + x * stride, pixels + (x + gap) * stride);
