@@ -7,8 +7,10 @@ import numpy as np
 from qtool.engine.graph import Graph, Node
 from qtool.engine.ops import (  # noqa: F401
     blocks,
+    cached,
     codes,
     copies,
+    float_layers,
     glue,
     low_bits,
     pooling,

@@ -10,9 +10,11 @@ import onnx
 from qtool.engine.control import Control
 from qtool.engine.graph import Graph, Node
 from qtool.engine.importer import bodies_of, import_graph, spec_of
+from qtool.engine.lengths.stage import AnyLengthRegion, takes_any_length
+from qtool.engine.ops.float_layers import take_float_layers
 from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
-from qtool.engine.rewrites import codes, fold, low_bits, products, rows, transformer
+from qtool.engine.rewrites import codes, fold, low_bits, norms, products, rows, transformer
 from qtool.engine.rewrites.blocks import BlockPacker, fuse_block_products
 from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op, standardise
 from qtool.engine.stage import SessionContext, Stage, Timing
@@ -48,7 +50,8 @@ class Program:
                 loose.update(name for node in nodes for name in node.reads)
                 self._borrowed.update(outputs)
             elif kind == Kind.REGION:
-                stage = Region(graph, nodes, outputs, context)
+                is_text = not context.backend.compiles and takes_any_length(graph, nodes)
+                stage = (AnyLengthRegion if is_text else Region)(graph, nodes, outputs, context)
             else:
                 from qtool.engine.island import Island  # most models never need ONNX Runtime
 
@@ -100,10 +103,12 @@ def _rewrite(graph: Graph, context: SessionContext, packer: BlockPacker) -> None
         return
     transformer.fuse_gelu(graph)
     transformer.fuse_layer_norm(graph)
+    norms.fuse_norms(graph)
     transformer.fuse_attention(graph)
     rows.fuse_row_quantizers(graph)
     transformer.absorb_smoothing(graph)
     products.pack_weights(graph, backend)
+    take_float_layers(graph)
 
 
 def _open_bodies(graph: Graph, node: Node, context: SessionContext, packer: BlockPacker) -> None:

@@ -8,6 +8,7 @@ that an element-wise output may be exactly its input or residual. One kernel mus
 from two threads at once; different kernels of one layer or backend may.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
@@ -15,8 +16,10 @@ from functools import partial
 import numpy as np
 
 from qtool.kernels import checks
+from qtool.kernels.cache import FloatWeights, KeyValueCache
+from qtool.kernels.formulas import Formula
 from qtool.kernels.prepared import BlockLayer, Kernel, LayerCall, PreparedLayer, run_all
-from qtool.kernels.reference import blocks, floats, integer
+from qtool.kernels.reference import blocks, floats, formulas, integer
 from qtool.kernels.specs import (
     BlockWeights,
     Epilogue,
@@ -112,6 +115,14 @@ class Backend:
         """
         return Kernel("chain", partial(run_all, [kernel.run for kernel in kernels]))
 
+    def first_rows(self, kernel: Kernel, used: Array, rows: int) -> Kernel | None:
+        """The kernel for only the first `used[0]` of its `rows`, or None if there is no such one.
+
+        `used` is int64, and is read on each call. `rows` is the first axis longer than 1 of the
+        kernel's arrays. In `attention` it is the number of queries and of keys.
+        """
+        return None
+
     def copy(self, x: Array, out: Array) -> Kernel:
         """Broadcast and cast as NumPy does."""
         return Kernel("numpy copy", partial(np.copyto, out, x, "unsafe"))
@@ -133,6 +144,50 @@ class Backend:
     def block_gemm(self, weights: BlockWeights) -> BlockLayer:
         """Prepare `x @ weights` for a float `x`, which is rounded to int8 in the same blocks."""
         return ReferenceBlockLayer(weights)
+
+    def float_gemm(self, x: Array, out: Array, weights: FloatWeights) -> Kernel:
+        """`x @ weights` in float32, from [..., K] to [..., N]."""
+        shape = checks.layer_shape(x, weights.depth, weights.columns, None)
+        checks.expect("output", out, shape, np.float32)
+
+        def compute() -> Array:
+            return floats.product(x.reshape(-1, weights.depth), weights.matrix()).reshape(shape)
+
+        return _kernel("float_gemm", out, compute)
+
+    def pointwise(
+        self, formula: Formula, operands: Sequence[Array], outs: Sequence[Array]
+    ) -> Kernel:
+        """The operands broadcast to the shape of the results. No result may overlap an operand."""
+        formula.check(operands, outs)
+        return Kernel("pointwise_reference", partial(formulas.evaluate, formula, operands, outs))
+
+    def float_conv(
+        self,
+        formula: Formula,
+        operands: Sequence[Array],
+        outs: Sequence[Array],
+        x: Array,
+        weights: FloatWeights,
+        window: Window,
+        *,
+        depthwise: bool = False,
+    ) -> Kernel:
+        """`pointwise`, with a float32 convolution of `x` put before the other operands.
+
+        The weights' rows are (tap, channel), or taps for a depthwise one over one or two axes.
+        """
+        formula.check([None, *operands], outs)
+        channels = weights.columns if depthwise else weights.depth // math.prod(window.kernel)
+        checks.expect_type("input", x, np.float32)
+        checks.expect("output", outs[0], checks.layer_shape(x, channels, weights.columns, window))
+        convolve = formulas.convolve_depthwise if depthwise else formulas.convolve
+        return Kernel(
+            f"float_{'depthwise' if depthwise else 'conv'}_reference",
+            lambda: formulas.evaluate(
+                formula, [convolve(x, weights.matrix(), window), *operands], outs
+            ),
+        )
 
     def matmul(
         self,
@@ -361,6 +416,50 @@ class Backend:
             return codes.reshape(batch, tokens, heads, width).swapaxes(1, 2)
 
         return _kernel("attention", out, compute)
+
+    def fill_cache(
+        self, k: Array, v: Array, cache: KeyValueCache, copies: Sequence[Array] = ()
+    ) -> Kernel:
+        """Start a cache with these [heads, tokens, width], and write both to any `copies` too."""
+
+        def run() -> None:
+            cache.write(0, k, v)
+            for copy, x in zip(copies, (k, v), strict=False):
+                np.copyto(copy, x)
+
+        return Kernel("fill_cache_reference", run)
+
+    def cached_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        cache: KeyValueCache,
+        span: Array,
+        scale: float,
+        window: int = 0,
+    ) -> Kernel:
+        """Add `k` and `v` to the cache, and attend causally, with the arithmetic of `attention`.
+
+        All four are [tokens, heads, width]; neighbouring heads of `q` share one of `k` and `v`.
+        `span` is read on each call: the number of tokens in the cache, and of rows in use here.
+        Nothing is done unless they fit. A query sees at most `window` keys, unless that is 0.
+        """
+        checks.check_cached_attention(q, k, v, out, cache, span)
+
+        def run() -> None:
+            past, count = span.tolist()
+            if past < 0 or not 0 < count <= min(len(q), cache.capacity - past):
+                return
+            cache.write(past, k[:count].swapaxes(0, 1), v[:count].swapaxes(0, 1))
+            (keys, values), group = cache.read(0, past + count), q.shape[1] // cache.heads
+            with np.errstate(all="ignore"):
+                for head in range(q.shape[1]):
+                    own = q[:count, head], keys[head // group], values[head // group]
+                    out[:count, head] = floats.causal_attention(*own, scale, window)
+
+        return Kernel("cached_attention_reference", run)
 
 
 def create(threads: int | None, device: str | None) -> Backend:

@@ -3,11 +3,15 @@
 Outputs include the gaps between their rows, so a stray write shows as a difference.
 """
 
+from typing import get_args
+
 import numpy as np
 
 from qtool.kernels import (
     BlockWeights,
+    FloatWeights,
     IntegerWeights,
+    KeyValueCache,
     LayerNorm,
     Quant,
     Quantize,
@@ -19,6 +23,7 @@ from qtool.kernels import (
     Window,
     checks,
 )
+from qtool.kernels.formulas import Formula, Operation, Result, Term
 
 CASES = {}
 SIZES = [1, 2, 3, 5, 7, 8, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 130]
@@ -350,8 +355,11 @@ def casts_and_plain_arithmetic(backend, draw):
     backend.ufunc(draw.pick(np.add, np.multiply), [whole, whole[..., :1]], draw.out(shape, dtype))()
     reals = [draw.reals(shape, special=True), draw.reals(shape[-1:], special=True)]
     with np.errstate(all="ignore"):
-        for function in (np.subtract, np.multiply, np.divide, np.maximum):
+        for function in (np.add, np.subtract, np.multiply, np.divide, np.maximum):
             backend.ufunc(function, reals, draw.out(shape, np.float32))()
+        backend.ufunc(np.divide, [reals[0][..., :1], reals[0]], draw.out(shape, np.float32))()
+        backend.ufunc(np.negative, reals[:1], draw.out(shape, np.float32))()
+    backend.copy(draw.pick(*reals), draw.out(shape, np.float32))()
 
 
 @case(60)
@@ -381,6 +389,21 @@ def layer_norm(backend, draw):
         total=draw.pick(None, draw.out(shape, np.float32)),
         codes=draw.pick(None, *[draw.out(shape, spec.quantize.output.dtype)] * 2),
     )()
+
+
+@case(12)
+def rms_norm(backend, draw):
+    shape = any_shape(draw)
+    spec = LayerNorm(draw.reals(shape[-1:], 1), centred=False)
+    backend.layer_norm(draw.reals(shape), draw.out(shape, np.float32), spec)()
+
+
+@case(20)
+def float_gemm(backend, draw):
+    rows, depth, columns = draw.size(33), draw.size(), draw.size()
+    weights = FloatWeights(draw.reals((depth, columns), 1))
+    x = draw.reals((rows, depth), special=draw.pick(False, False, True))
+    backend.float_gemm(x, draw.out((rows, columns), np.float32), weights)()
 
 
 @case(30)
@@ -421,7 +444,77 @@ def attention(backend, draw):
     backend.attention(q, k, v, out, depth**-0.5, mask=mask, quantize=spec)()
 
 
+@case(30)
+def cached_attention(backend, draw):
+    shared, group, tokens = draw.pick(1, 2), draw.pick(1, 3, 4), draw.size(33)
+    depth, width, past = draw.size(33), draw.size(96), draw.pick(0, draw.size(), draw.size())
+    (cache,) = KeyValueCache.several(1, shared, depth, width, past + tokens)
+    earlier = [draw.reals((shared, past + 1, size), 1) for size in (depth, width)]
+    copies = draw.pick((), [draw.out(x.shape, np.float32) for x in earlier])
+    backend.fill_cache(*earlier, cache, copies)()
+    q, k = (draw.reals((tokens, heads, depth), 1) for heads in (shared * group, shared))
+    v = draw.reals((tokens, shared, width), 1, special=draw.pick(False, False, True))
+    count = draw.pick(tokens, tokens, tokens // 2 + 1)
+    out, span = np.zeros((tokens, shared * group, width), np.float32), np.array([past, count])
+    window = draw.pick(0, 0, 1, 5, 6, 40)
+    backend.cached_attention(q, k, v, out, cache, span, depth**-0.5, window)()
+    draw.outputs += [out, cache.keys, cache.values]
+
+
 def outputs(name, seed, backend):
     draw = Draw(seed)
     CASES[name][0](backend, draw)
     return draw.outputs
+
+
+def any_formula(draw, shape, operands):
+    """Adds to `operands` some that broadcast in every way. Each term is of use to a later one."""
+    for _ in range(draw.pick(1, 2, 4)):
+        own = tuple(size if draw.pick(0, 1, 1) else 1 for size in shape)
+        dtype = draw.pick(np.float32, np.float32, draw.byte_type())
+        values = (
+            draw.rng.normal(0, 3, own) if dtype == np.float32 else draw.rng.integers(1, 127, own)
+        )
+        operands.append(draw.placed(values.astype(dtype)))
+    terms = []
+    for place in range(draw.pick(0, 1, 3, 9)):
+        earlier = int(draw.rng.integers(-len(operands), place))
+        pair = draw.pick((place - 1, earlier), (earlier, place - 1))
+        terms.append(Term(draw.pick(*get_args(Operation)), *pair))
+    values = [len(terms) - 1, int(draw.rng.integers(-len(operands), len(terms)))][: draw.pick(1, 2)]
+    results = [Result(value, draw.pick(None, draw.quant(clamp=True))) for value in values]
+    outs = [draw.out(shape, x.codes.dtype if x.codes else np.float32) for x in results]
+    return Formula(tuple(terms), tuple(results)), outs
+
+
+@case(60)
+def pointwise(backend, draw):
+    shape, operands = (
+        (draw.size(3), draw.size(7), draw.size(), draw.pick(draw.size(), draw.size(), 4100)),
+        [],
+    )
+    shape = shape if shape[-1] < 4100 else (2, 1, 1, 4100)
+    formula, outs = any_formula(draw, shape, operands)
+    backend.pointwise(formula, operands, outs)()
+
+
+@case(60)
+def float_conv(backend, draw):
+    depthwise = draw.pick(True, False)
+    rank = draw.pick(1, 2, 2, 2 if depthwise else 3)
+    kernel = draw.pick(
+        draw.ints(1, 3, rank), (1,) * rank, (3,) * rank, (5,) * min(rank, 2) + (1,) * (rank - 2)
+    )
+    gaps = draw.pick((), (), draw.ints(1, 2, rank))
+    window = Window(kernel, draw.ints(1, 2, rank), gaps, draw.pick((), draw.ints(0, 3, 2 * rank)))
+    spans = [(k - 1) * gap + 1 for k, gap in zip(kernel, window.dilations, strict=True)]
+    image = [span + draw.size(2 if axis < rank - 1 else 48) - 1 for axis, span in enumerate(spans)]
+    filters = draw.size()
+    channels = filters if depthwise else draw.size(7)
+    x = draw.placed(draw.rng.normal(size=(draw.size(2), *image, channels)).astype(np.float32))
+    depth = int(np.prod(kernel)) * (1 if depthwise else channels)
+    weights, operands = FloatWeights(draw.rng.normal(size=(depth, filters))), [None]
+    formula, outs = any_formula(
+        draw, (len(x), *window.output_shape(tuple(image)), filters), operands
+    )
+    backend.float_conv(formula, operands[1:], outs, x, weights, window, depthwise=depthwise)()

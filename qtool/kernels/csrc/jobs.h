@@ -197,6 +197,7 @@ struct LayerNormJob {
   const float *gamma, *beta;
   float epsilon;
   Quantizer quantizer;
+  bool uncentred;  // RMSNorm
 };
 
 struct SoftmaxJob {
@@ -214,6 +215,67 @@ struct AttentionJob {
   View q, k, v, mask, out;  // [batch, heads, tokens, width]
   float scale;
   Quantizer quantizer;
+};
+
+// Keys that lie side by side in a cache, and the multiple to which its values' rows are padded.
+constexpr size_t kCachePanel = 32;
+
+struct CachedAttentionJob {
+  View q, k, v, out;    // [tokens, heads, width]; neighbouring heads of q share one of k and v
+  View keys;            // [heads, panels, depth, kCachePanel], with no gaps in a panel
+  View values;          // [heads, panels * kCachePanel, padded width], with no gaps in a head
+  const int64_t* span;  // tokens in the cache and new ones; nothing is done unless they fit
+  float scale;
+  size_t window;  // the most keys that a query sees; 0 for all
+};
+
+// The first tokens of a cache, from the usual layout. The copies are made in passing.
+struct FillCacheJob {
+  View k, v, k_copy, v_copy;  // [heads, tokens, width]; the copies may be absent
+  View keys, values;          // as above
+};
+
+struct FloatGemmJob {
+  View x, out;  // [rows, depth] and [rows, columns]
+  View panels;  // the weights, as one head of a cache's keys
+};
+
+// Floats as [matrices, rows, columns]. An operand's last stride may be 0. A copy ignores `b`.
+struct ArithmeticJob {
+  enum Kind { copy, sum, difference, product, quotient } kind;
+  View a, b, out;
+};
+
+constexpr size_t kMostSlots = 80, kMostInstructions = 200;
+
+// Combines the running value with a slot, or moves it from or to one.
+struct Instruction {
+  enum Operation : uint8_t {
+    load, store, add, subtract, multiply, divide, raise, lower, sigmoid, load_codes, store_codes
+  } operation;
+  uint8_t slot;
+};
+
+// With no data, it is scratch if it is written, and otherwise holds a convolution's result.
+struct Slot {
+  View view;  // [matrices, rows, columns], with any strides
+  Codes codes;
+  bool written;
+};
+
+struct Formula {
+  size_t matrices, rows, columns, slot_count, length;
+  Slot slots[kMostSlots];
+  Instruction code[kMostInstructions];
+};
+
+struct FloatConvJob {
+  View x;  // [pixels, channels]
+  Window window;
+  // Panels as in a FloatGemmJob, whose depth is (tap, channel). If depthwise: [taps, channels].
+  View weights;
+  bool depthwise;
+  Formula formula;  // over [images, pixels, filters]
 };
 
 // One instruction set's kernels.
@@ -236,6 +298,12 @@ struct Isa {
   void (*attention)(const AttentionJob&, Pool&);
   size_t block_panel_columns;
   void (*block_gemm)(const BlockGemmJob&, Pool&);
+  void (*cached_attention)(const CachedAttentionJob&, Pool&);
+  void (*fill_cache)(const FillCacheJob&, Pool&);
+  void (*float_gemm)(const FloatGemmJob&, Pool&);
+  void (*arithmetic)(const ArithmeticJob&, Pool&);
+  void (*pointwise)(const Formula&, Pool&);
+  void (*float_conv)(const FloatConvJob&, Pool&);
 };
 
 }  // namespace qtool

@@ -2,15 +2,19 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 
 from qtool.kernels import _native, checks
 from qtool.kernels.backend import Backend
-from qtool.kernels.native import arguments
+from qtool.kernels.cache import FloatWeights, KeyValueCache
+from qtool.kernels.formulas import Formula
+from qtool.kernels.native import arguments, arithmetic
 from qtool.kernels.native.binder import Binder, Step, best_cuts, dense, fold
 from qtool.kernels.native.blocks import NativeBlockLayer
+from qtool.kernels.native.formulas import formula_arguments
 from qtool.kernels.native.layers import NativeLayer, bind_matmul
 from qtool.kernels.prepared import BlockLayer, Kernel, PreparedLayer, run_all
 from qtool.kernels.specs import (
@@ -25,6 +29,18 @@ from qtool.kernels.specs import (
     Window,
 )
 from qtool.signature import Array
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """A kernel that leaves a note of any fault, and the function that raises it."""
+
+    kernel: Kernel
+    report: Step
+
+    def __call__(self) -> None:
+        self.kernel.run()
+        self.report()
 
 
 class NativeBackend(Backend):
@@ -42,6 +58,26 @@ class NativeBackend(Backend):
             steps += [_native.chain(ops)] if ops else runs
         return Kernel("chain", steps[0] if len(steps) == 1 else functools.partial(run_all, steps))
 
+    def first_rows(self, kernel: Kernel, used: Array, rows: int) -> Kernel | None:
+        if isinstance(kernel.run, _Checked):
+            inner = self.first_rows(kernel.run.kernel, used, rows)
+            return inner and Kernel(kernel.name, _Checked(inner, kernel.run.report))
+        if not isinstance(kernel.run, _native.Op) or not kernel.run.shortens:
+            return None
+        return Kernel(kernel.name, kernel.run.first_rows(used=used, rows=rows))
+
+    def copy(self, x: Array, out: Array) -> Kernel:
+        op = arithmetic.bind_arithmetic(self._machine, arithmetic.COPY, x, x, out)
+        return Kernel(f"copy_{self.isa}", op) if op else super().copy(x, out)
+
+    def ufunc(self, function: np.ufunc, operands: Sequence[Array], out: Array) -> Kernel:
+        kind, pair = arithmetic.KINDS.get(function), operands
+        if function is np.negative:
+            kind, pair = arithmetic.KINDS[np.subtract], [arithmetic.NEGATIVE_ZERO, *operands]
+        if kind and (op := arithmetic.bind_arithmetic(self._machine, kind, pair[0], pair[1], out)):
+            return Kernel(f"float_{function.__name__}_{self.isa}", op)
+        return super().ufunc(function, operands, out)
+
     def gemm(self, x: Quant, weights: IntegerWeights, epilogue: Epilogue) -> PreparedLayer:
         return NativeLayer(self._machine, self.isa, x, weights, epilogue, None, 1)
 
@@ -52,6 +88,46 @@ class NativeBackend(Backend):
 
     def block_gemm(self, weights: BlockWeights) -> BlockLayer:
         return NativeBlockLayer(self._machine, self.isa, weights)
+
+    def float_gemm(self, x: Array, out: Array, weights: FloatWeights) -> Kernel:
+        checks.expect("output", out, checks.layer_shape(x, weights.depth, weights.columns, None))
+        binder = Binder(self.isa)
+        views = {"x": binder.input(x), "out": binder.output(out), "panels": weights.panels}
+        make = self._machine.float_gemm
+        return binder.kernel("float_gemm", make, columns=weights.columns, **views)
+
+    def pointwise(
+        self, formula: Formula, operands: Sequence[Array], outs: Sequence[Array]
+    ) -> Kernel:
+        formula.check(operands, outs)
+        binder = Binder(self.isa)
+        values = formula_arguments(binder, formula, operands, outs)
+        return binder.kernel("pointwise", self._machine.pointwise, **values)
+
+    def float_conv(
+        self,
+        formula: Formula,
+        operands: Sequence[Array],
+        outs: Sequence[Array],
+        x: Array,
+        weights: FloatWeights,
+        window: Window,
+        *,
+        depthwise: bool = False,
+    ) -> Kernel:
+        super().float_conv(formula, operands, outs, x, weights, window, depthwise=depthwise)
+        binder, held = Binder(self.isa), weights.panels
+        if depthwise:
+            held = np.pad(weights.matrix(), [(0, 0), (0, _native.VECTOR_SLACK)])
+        return binder.kernel(
+            "float_depthwise" if depthwise else "float_conv",
+            self._machine.float_conv,
+            x=binder.input(x),
+            weights=np.ascontiguousarray(held),
+            window=arguments.window(window, x, outs[0]),
+            depthwise=depthwise,
+            **formula_arguments(binder, formula, [None, *operands], outs, (1, x.ndim - 1)),
+        )
 
     def matmul(
         self,
@@ -198,6 +274,7 @@ class NativeBackend(Backend):
             gamma=arguments.padded("gamma", spec.gamma, channels),
             beta=arguments.padded("beta", spec.beta, channels),
             epsilon=float(spec.epsilon),
+            uncentred=not spec.centred,
             **arguments.quantizer(spec.quantize, channels),
         )
 
@@ -219,8 +296,7 @@ class NativeBackend(Backend):
             if not -rows <= index < rows:
                 raise checks.bad_index(index, rows)
 
-        binder.after.append(report)
-        return binder.kernel(
+        kernel = binder.kernel(
             "embedding",
             self._machine.embedding,
             indices=binder.input(indices[..., None]),
@@ -230,6 +306,7 @@ class NativeBackend(Backend):
             zeros=checks.vector("zero point", zero_point, rows, np.int32),
             bad_index=bad_index,
         )
+        return Kernel(kernel.name, _Checked(kernel, report))
 
     def attention(
         self,
@@ -254,6 +331,41 @@ class NativeBackend(Backend):
             out=binder.output(out, 1, 2, 3),
             scale=float(scale),
             **arguments.quantizer(quantize, out.shape[1] * out.shape[3]),
+        )
+
+    def fill_cache(
+        self, k: Array, v: Array, cache: KeyValueCache, copies: Sequence[Array] = ()
+    ) -> Kernel:
+        arrays = dict(zip(("k", "v", "k_copy", "v_copy"), (k, v, *copies), strict=False))
+        if not k.size or not all(x.strides[-1] == 4 and x.flags.aligned for x in arrays.values()):
+            return super().fill_cache(k, v, cache, copies)
+        arrays.update(keys=cache.keys, values=cache.values)
+        make = self._machine.fill_cache
+        return Binder(self.isa).kernel("fill_cache", make, width=cache.width, **arrays)
+
+    def cached_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        cache: KeyValueCache,
+        span: Array,
+        scale: float,
+        window: int = 0,
+    ) -> Kernel:
+        checks.check_cached_attention(q, k, v, out, cache, span)
+        binder = Binder(self.isa)
+        return binder.kernel(
+            "cached_attention",
+            self._machine.cached_attention,
+            **{name: binder.input(x, 1, 2) for name, x in zip("qkv", (q, k, v), strict=True)},
+            out=binder.output(out, 1, 2),
+            keys=cache.keys,
+            values=cache.values,
+            span=span,
+            scale=float(scale),
+            window=window,
         )
 
     def _convert(

@@ -11,14 +11,21 @@
 
 #include "block_tile.h"
 
+#include "arithmetic.h"
 #include "attention.h"
 #include "block_gemm.h"
 #include "depthwise.h"
+#include "float_gemm.h"
 #include "gather.h"
 #include "gemm.h"
 #include "pack.h"
 #include "pooling.h"
 #include "rows.h"
+
+#include "cached_attention.h"
+#include "formula.h"
+
+#include "float_conv.h"
 
 constexpr Isa kDrivers = {kPanelColumns,
                           Multiplier::survey_bytes,
@@ -37,4 +44,10 @@ constexpr Isa kDrivers = {kPanelColumns,
                           embedding,
                           attention,
                           kBlockPanelColumns,
-                          block_gemm};
+                          block_gemm,
+                          cached_attention,
+                          fill_cache,
+                          float_gemm,
+                          arithmetic,
+                          pointwise,
+                          float_conv};
