@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from qtool.engine.bands import cut_into_bands
 from qtool.engine.binding import bind_step
 from qtool.engine.formulas import join_formulas
 from qtool.engine.fusion import fuse
@@ -112,6 +113,8 @@ class Region:
         lowered.outputs = {name: tensors[name] for name in self._outputs}
         fuse(lowered)
         join_formulas(lowered, only_convolutions=self._context.backend.compiles)
+        if not self._context.backend.compiles:
+            cut_into_bands(lowered)
         return lowered
 
     def _run(

@@ -49,6 +49,11 @@ class PreparedLayer(ABC):
         """`channels` are the input's and the output's."""
         self._input, self._channels, self._epilogue, self._window = x, channels, epilogue, window
 
+    @property
+    def window(self) -> Window | None:
+        """None for a GEMM."""
+        return self._window
+
     def bind(
         self,
         x: Array,

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.engine.models import codes, compare, floats, kernels_of, open_session, parse
+from qtool.engine import bands
+from tests.engine.models import codes, compare, floats, kernels_of, open_session, parse, weights
 
 FEEDS = {"q": codes(2, 6, 9, 21)}
 
@@ -106,3 +107,24 @@ def test_relu_passes_nan_on():
     assert np.isnan(result[:, 0]).all()
     assert (result[:, 1] == 0).all()
     assert np.isposinf(result[:, 2]).all()
+
+
+@pytest.mark.parametrize(
+    "middle", ["strides = [2, 2], pads = [0, 1, 1, 1]", "pads = [2, 1, 2, 1], dilations = [2, 1]"]
+)
+def test_bands_of_lines_give_the_bits_of_the_whole_image(middle, monkeypatch):
+    text = f"""(uint8[1,4,61,9] q) => (float[] y) {{
+        x = DequantizeLinear (q, s, z)  a = Conv <pads = [1, 1, 1, 1]> (x, wide)  r = Relu (a)
+        b = Conv <group = 8, {middle}> (r, each)  k = QuantizeLinear (b, s, z)
+        d = DequantizeLinear (k, s, z)  w = DequantizeLinear (narrow, s)
+        y = Conv <pads = [1, 0, 1, 0]> (d, w) }}"""
+    constants = {"wide": floats(8, 4, 3, 3) / 8, "each": floats(8, 1, 3, 3) / 3}
+    model = parse(text, s=0.02, z=np.array(120, np.uint8), narrow=weights(5, 8, 3, 1), **constants)
+    feeds = {"q": codes(1, 4, 61, 9)}
+    whole = open_session(model)
+    expected, steps = whole.run(feeds)["y"], len(kernels_of(whole, feeds))
+    for name, value in {"_LEAST_BYTES": 1, "_BAND_BYTES": 4000, "_MOST_REPEATED": 0.9}.items():
+        monkeypatch.setattr(bands, name, value)
+    cut = open_session(model)
+    np.testing.assert_array_equal(cut.run(feeds)["y"], expected)
+    assert len(kernels_of(cut, feeds)) == steps + 3 * 4

@@ -32,14 +32,14 @@ def test_a_float_model_runs_and_is_counted():
     ]
 
 
-def test_a_run_of_float_operators_is_one_island():
-    body = (
-        f"{layer('x', 'a')}  b = MatMul (a, f)  c = Tanh (b)  d = MatMul (c, f)  {layer('d', 'y')}"
-    )
+@pytest.mark.parametrize(("product", "islands"), [("Gemm <alpha = 0.5>", 1), ("MatMul", 0)])
+def test_a_run_of_float_layers_is_one_island_or_none(product, islands):
+    floating = f"b = {product} (a, f)  c = Tanh (b)  d = {product} (c, f)"
+    body = f"{layer('x', 'a')}  {floating}  {layer('d', 'y')}"
     model, feeds = build("(float[n,8] x) => (float[] y)", body), {"x": floats(3, 8)}
     session = compare(model, feeds)
     assert session.coverage().int8_mac_fraction == 0.5
-    assert kernels_of(session, feeds).count("onnxruntime") == 1
+    assert kernels_of(session, feeds).count("onnxruntime") == islands
 
 
 @pytest.mark.parametrize("chosen", [[1, 0, 1], [1, 1, 1], [0, 0, 0]])

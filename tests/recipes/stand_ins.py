@@ -15,8 +15,9 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
 from PIL import Image
 from pyarrow import parquet
-from tests.generation import models as generative
 from tokenizers import BertWordPieceTokenizer
+
+from tests.generation import models as generative
 
 COLOURS = ("red", "green", "blue")  # not in alphabetical order, so the class names matter
 WORDS = [f"word{number}" for number in range(60)]

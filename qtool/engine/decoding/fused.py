@@ -6,7 +6,7 @@ from qtool.engine.decoding.interface import Interface, NotFusable
 from qtool.engine.decoding.probes import Probe
 from qtool.engine.graph import Graph, Node
 from qtool.engine.ops.cached import CACHED_ATTENTION, FLOAT_MATMUL, ROTATE, SCATTER
-from qtool.kernels import FloatWeights
+from qtool.engine.ops.float_layers import take_product
 
 _UNDERSTOOD = {
     *("do_rotary", "kv_num_heads", "local_window_size", "num_heads", "rotary_interleaved", "scale")
@@ -79,18 +79,8 @@ def drop_lengths(graph: Graph, probes: list[Probe]) -> None:
 
 
 def _take_float_product(graph: Graph, node: Node) -> None:
-    x, y = node.inputs[:2]
-    shape, bias = graph.shape(y) or (), node.input(2)
-    if node.attrs.get("transA") or any(node.attrs.get(key, 1) != 1 for key in ("alpha", "beta")):
-        return
-    if len(shape) == 2 and all(shape) and graph.dtype(y) == np.float32:
-        weights = FloatWeights(graph.array(y).T if node.attrs.get("transB") else graph.array(y))
-        to = "" if bias else node.output
-        product = graph.emit(FLOAT_MATMUL, x, to=to, name=node.name, weights=weights)
-        if bias:
-            graph.emit("Add", product, bias, to=node.output, name=node.name)
-    elif node.op == "MatMul":
-        graph.emit(FLOAT_MATMUL, x, y, to=node.output, name=node.name)
+    if not take_product(graph, node) and node.op == "MatMul":
+        graph.emit(FLOAT_MATMUL, *node.inputs, to=node.output, name=node.name)
 
 
 def _check_options(graph: Graph, node: Node, interface: Interface) -> None:

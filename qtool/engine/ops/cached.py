@@ -84,8 +84,10 @@ def _float_matmul(b: Builder, node: Node, x: Value, y: Value | None = None) -> V
     out: Value
     if y is None:
         weights: FloatWeights = node.attrs["weights"]
+        if x.dtype != np.float32 or x.shape[-1:] != (weights.depth,):
+            raise ValueError(f"its input, {x.dtype} {list(x.shape)}, does not fit its weights")
         out = b.new((*x.shape[:-1], weights.columns), np.float32)
-        b.step("float_gemm", {"x": x}, out, weights=weights)
+        b.step("float_gemm", {"x": x}, out, out.size * weights.depth, weights=weights)
     elif min(x.ndim, y.ndim) < 2 or not x.shape[-1] == y.shape[-2] == 1:
         raise ValueError(f"{node.name} is a float product that the engine has no kernel for")
     elif isinstance(x, np.ndarray):  # so that each token's results lie together
@@ -93,7 +95,9 @@ def _float_matmul(b: Builder, node: Node, x: Value, y: Value | None = None) -> V
     else:
         out = b.map("Mul", x, y)
     macs = prod(out.shape) * x.shape[-1]
-    b.lowered.work.layers.append(LayerWork(node.name, "MatMul", macs, "float kernel"))
+    b.lowered.work.layers.append(
+        LayerWork(node.name, node.attrs.get("op_type", "MatMul"), macs, "float kernel")
+    )
     return out
 
 

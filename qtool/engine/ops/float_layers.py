@@ -1,4 +1,4 @@
-"""Float convolutions and max pooling, so that a layer which stayed float needs no island."""
+"""Float layers and max pooling, so that a layer which stayed float needs no island."""
 
 from functools import reduce
 from math import prod
@@ -7,6 +7,7 @@ import numpy as np
 
 from qtool.engine.coverage import LayerWork
 from qtool.engine.graph import Graph, Node
+from qtool.engine.ops.cached import FLOAT_MATMUL
 from qtool.engine.ops.registry import OPERATORS, has_one_result, lowers
 from qtool.engine.ops.views import sliced
 from qtool.engine.ops.windows import fitted
@@ -20,6 +21,7 @@ FLOAT_LAYERS = _CONV, _SPREAD, _MAX_POOL = (
     "qtool:FloatSpread",
     "qtool:FloatMaxPool",
 )
+_MOST_MATRIX_WEIGHTS = 1 << 22  # packing holds a matrix twice, so larger ones go to an island
 
 
 def take_float_layers(graph: Graph) -> None:
@@ -29,6 +31,9 @@ def take_float_layers(graph: Graph) -> None:
         if is_fixed and graph.dtype(node.input(1)) == np.float32:
             take = _take_conv if node.op == "Conv" else _take_transposed
             take(graph, node, graph.array(node.input(1)))
+    for node in graph.having("Gemm", "MatMul"):
+        if prod(graph.shape(node.inputs[1]) or ()) <= _MOST_MATRIX_WEIGHTS:
+            take_product(graph, node)
     for node in graph.having("MaxPool"):
         is_plain = node.attrs.get("auto_pad", "NOTSET") == "NOTSET" and not node.attrs.get(
             "ceil_mode"
@@ -36,6 +41,22 @@ def take_float_layers(graph: Graph) -> None:
         if is_plain and has_one_result(graph, node) and len(node.attrs["kernel_shape"]) <= 3:
             graph.emit(_MAX_POOL, node.inputs[0], to=node.output, name=node.name, **node.attrs)
     graph.tidy()
+
+
+def take_product(graph: Graph, node: Node) -> bool:
+    """A Gemm or a MatMul, if it is a plain product with a constant float32 matrix."""
+    (x, y), bias = node.inputs[:2], node.input(2)
+    shape = graph.shape(y) or ()
+    if node.attrs.get("transA") or any(node.attrs.get(key, 1) != 1 for key in ("alpha", "beta")):
+        return False
+    if len(shape) != 2 or not all(shape) or graph.dtype(y) != np.float32:
+        return False
+    weights = FloatWeights(graph.array(y).T if node.attrs.get("transB") else graph.array(y))
+    to = "" if bias else node.output
+    product = graph.emit(FLOAT_MATMUL, x, to=to, name=node.name, weights=weights, op_type=node.op)
+    if bias:
+        graph.emit("Add", product, bias, to=node.output, name=node.name)
+    return True
 
 
 def _take_conv(graph: Graph, node: Node, weights: Array) -> None:

@@ -62,9 +62,15 @@ class XlaBackend(Backend):
         return XlaLayer(self._device, x, SignedWeights(weights, window, groups), epilogue, window)
 
     def float_conv(self, *arguments: Any, **named: Any) -> Kernel:
-        """On the host, where the reference would take seconds for each image."""
-        host = get_backend("reference" if native_problem() else "native", self.threads)
-        return host.float_conv(*arguments, **named)
+        return self._host.float_conv(*arguments, **named)
+
+    def float_gemm(self, *arguments: Any, **named: Any) -> Kernel:
+        return self._host.float_gemm(*arguments, **named)
+
+    @property
+    def _host(self) -> Backend:
+        """For float layers, on which the reference would take seconds."""
+        return get_backend("reference" if native_problem() else "native", self.threads)
 
     def matmul(
         self,
