@@ -1,6 +1,6 @@
 """Take a generated model with external data through every command, and report peak memory.
 
-    python benchmarks/large_model.py [--gigabytes 3] [--transposed] [--folder DIR]
+    python benchmarks/large_model.py [--gigabytes 3] [--transposed] [--weights int4] [--folder DIR]
 
 Fails if `calibrate` or `quantize` peaks at 1.5 times the model's size, or if the result is far
 from the float model in stock ONNX Runtime.
@@ -19,7 +19,7 @@ from footprint import measure
 from onnx import TensorProto, helper
 
 MAX_RATIO = 1.5
-MIN_SQNR_DB = 20
+MIN_SQNR_DB = {"int8": 20, "int4": 10}
 WIDTH, HIDDEN, VOCABULARY, TOKENS, SAMPLES = 2048, 8192, 32000, 8, 4
 
 
@@ -78,6 +78,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gigabytes", type=float, default=3)
     parser.add_argument("--transposed", action="store_true", help="weights behind Transpose nodes")
+    parser.add_argument("--weights", choices=MIN_SQNR_DB, default="int8")
     parser.add_argument("--folder", help="where the files go meanwhile")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=given.folder) as name:
@@ -91,9 +92,9 @@ def main() -> int:
         print(f"Model: {size / 1e9:.2f} GB")
         passed = True
         for command in (
-            ("calibrate", model, "--data", data, "-o", calibration),
+            ("calibrate", model, "--data", data, "--weights", given.weights, "-o", calibration),
             ("merge", calibration, "-o", merged),
-            ("quantize", model, "--data", data, "-o", int8),
+            ("quantize", model, "--data", data, "--weights", given.weights, "-o", int8),
             ("eval", model, int8, "--data", data),
             ("run", int8, "--data", data, "-o", outputs),
             ("inspect", model),
@@ -106,7 +107,7 @@ def main() -> int:
             passed &= command[0] not in ("calibrate", "quantize") or peak < MAX_RATIO * size
         sqnr = sqnr_in_onnxruntime(model, int8, ids)
         print(f"In ONNX Runtime: {sqnr:.1f} dB")
-    return int(not (passed and sqnr > MIN_SQNR_DB))
+    return int(not (passed and sqnr > MIN_SQNR_DB[given.weights]))
 
 
 if __name__ == "__main__":

@@ -92,6 +92,8 @@ def _for_images(file: ModelFile, stated: Stated, has_preprocessor: bool) -> tupl
 
 
 def _text_columns(file: ModelFile) -> str:
+    if file.generates:
+        return "a column called text, and one called target if you have the right answers"
     if any("start" in spec.name for spec in file.outputs):
         return "the columns question, context and answers"
     if any(spec.shape and spec.shape[1:] == (1,) for spec in file.outputs):

@@ -254,3 +254,14 @@ def test_wrong_use_is_explained(made, command, message):
 def test_a_cache_of_unknown_size_asks_for_the_config():
     Path("genai/genai_config.json").write_text("{}")
     assert "leaves the sizes of" in qtool("quantize genai --data own.txt -o out", 2)
+
+
+def test_a_large_model_gets_the_same_verdict_from_one_runtime_at_a_time(made, monkeypatch):
+    command = f"eval llama '{made('llama')}' --data held.txt --report"
+    qtool(f"{command} together.report.json")
+    monkeypatch.setattr("qtool.evaluation.compare.LARGE_MODEL_BYTES", 0)
+    qtool(f"{command} apart.report.json")
+    together, apart = report_of("together"), report_of("apart")
+    assert set(apart["runtimes"]) == {"qtool", "onnxruntime"}
+    assert (apart["runtimes"], apart["metrics"]) == (together["runtimes"], together["metrics"])
+    assert apart["latency"]["onnxruntime_ms"] > 0

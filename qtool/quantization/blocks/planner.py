@@ -52,6 +52,8 @@ class BlockPlanner:
                 "The calibration was made without --weights int4, so each weight is rounded by "
                 "itself. For a closer model, calibrate again with that option."
             )
+        if context.options.effort == "high":
+            warn("--effort high changes nothing here, since blocks are always rounded with care.")
         rest = context
         if files_holding:
             rest = PlanningContext(
