@@ -53,6 +53,7 @@ class OrtSession:
         weights: Mapping[str, Array] | None = None,
         options: Any = None,
         optimise: bool = True,
+        keep_memory: bool = True,
     ) -> None:
         """`weights` supplies, from memory, initializers that the model marks as external."""
         self._what = what
@@ -60,6 +61,8 @@ class OrtSession:
         options = options or ort.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = resources.threads or 0
+        if not keep_memory:  # between runs
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Workers that spin between runs take cores from qtool's own kernels.

@@ -204,6 +204,8 @@ class _Job:
         with self._staged(plan) as staged:
             if self.file.size_bytes > LARGE_MODEL_BYTES:  # make room for running both models
                 plan.drop_weights()
+                if self.context.calibration:
+                    self.context.calibration.put_aside()
                 if isinstance(self.planner, BlockPlanner):
                     self.planner.forget_weights()
                 release_memory(self.file.size_bytes)

@@ -1,7 +1,11 @@
 """A calibration: the statistics of one model's tensors, and where they came from."""
 
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from qtool.calibration.correlations import Correlations
 from qtool.calibration.digest import DIGEST_MODULUS, Sketch
@@ -44,6 +48,19 @@ class Calibration:
     @property
     def data_digest(self) -> str:
         return f"{_total(self.parts).digest:064x}"
+
+    def put_aside(self) -> None:
+        """Move the histograms and sums to a temporary file, to be read from there as needed."""
+        held = [(x, name) for x in self.tensors.values() for name in ("counts", "sums")]
+        # With no room on the disk, they stay in memory.
+        with suppress(OSError, ValueError), tempfile.TemporaryFile(prefix="qtool-") as file:
+            file.writelines(getattr(x, name).tobytes() for x, name in held)
+            file.flush()
+            rest = np.asarray(np.memmap(file, np.int64, "c"))
+            for statistics, name in held:
+                array = getattr(statistics, name)
+                setattr(statistics, name, rest[: array.size].reshape(array.shape))
+                rest = rest[array.size :]
 
     def merge(self, other: "Calibration", source: str) -> None:
         """Take in `other`, which is used up; `source` names it in errors."""

@@ -36,7 +36,7 @@ from qtool.evaluation.tally import Tallies, Tally
 from qtool.generation.runner import Generator
 from qtool.graph.load import ModelFile
 from qtool.graph.randomness import is_random
-from qtool.memory import LARGE_MODEL_BYTES, release_memory
+from qtool.memory import LARGE_MODEL_BYTES
 from qtool.signature import Feeds
 
 LARGE_GAP_DB = 3.0
@@ -64,8 +64,9 @@ def compare(
     dynamic, stock = is_dynamic(quantized), None
     is_large = comparison.model.size_bytes > LARGE_MODEL_BYTES
     if is_large and options.engine == "qtool" and tallies is None:
+        comparison.close_float()  # a runtime needs the most memory while it loads a file
         stock = _stock_alone(comparison, quantized)
-        release_memory(comparison.model.size_bytes)
+        comparison.close_float()
     engine = open_engine(quantized, options)
     runners = {"qtool": engine.run} if stock else runners_to_judge(quantized, engine, options)
     tallies = tallies or _tallied(comparison, runners, quantized)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 
 import numpy as np
@@ -23,6 +24,7 @@ from qtool.evaluation.sanity import InputRanges
 from qtool.evaluation.tally import Tallies, Tally
 from qtool.generation.runner import guided, prompted
 from qtool.graph.load import ModelFile
+from qtool.memory import release_memory
 from qtool.signature import Array
 
 MAX_BATCH_SIZE, BATCH_BYTES = 16, 4 << 20
@@ -49,7 +51,6 @@ class Comparison:
         """With `keep_float_outputs`, later scorings reuse them, up to `KEPT_OUTPUT_BYTES`."""
         self.model, self.dataset = model, dataset
         self.options, self.gates = options or EvalOptions(), gates or Gates()
-        self.run_float = float_runner(model, self.options)
         self._kept: dict[tuple[int, ...], Outputs] = {}
         self._room = KEPT_OUTPUT_BYTES if keep_float_outputs and not model.generates else 0
         asked = set(map(canonical, (*self.gates.metric_names, *map(str, self.options.metric))))
@@ -68,6 +69,15 @@ class Comparison:
         self.metric_names, self.inferred = task.metric_names, task.inferred
         copy.deepcopy(self._blank).add(sample)  # labels that do not fit are found now
         check_gates(self.gates, task, outputs, dataset)
+
+    @cached_property
+    def run_float(self) -> Runner:
+        return float_runner(self.model, self.options)
+
+    def close_float(self) -> None:
+        """It is opened again when it is next needed."""
+        vars(self).pop("run_float", None)
+        release_memory(self.model.size_bytes)
 
     def batch_size(self, dynamic: bool) -> int:
         """`dynamic` says that a range spans the call."""

@@ -19,7 +19,7 @@ from qtool.generation.runner import Generator
 from qtool.graph.load import ModelFile
 from qtool.graph.randomness import repeatable_file, seeded
 from qtool.graph.save import open_file_in_ort, open_reference, save_model
-from qtool.memory import release_memory
+from qtool.memory import LARGE_MODEL_BYTES, release_memory
 from qtool.resources import Resources
 from qtool.signature import Array, Feeds
 
@@ -47,7 +47,13 @@ def float_runner(file: ModelFile, options: EvalOptions) -> Runner:
     resources = options.on(options.float_device)
     # Quantizers from training are computed as they are written, and not fused into integers.
     config = {"session.disable_quant_qdq": "1"}
-    session = open_reference(file, what="the float model", resources=resources, config=config)
+    session = open_reference(
+        file,
+        what="the float model",
+        resources=resources,
+        config=config,
+        keep_memory=file.size_bytes <= LARGE_MODEL_BYTES,
+    )
     release_memory(file.size_bytes)
     return _with_seeds(session.run, file)
 
@@ -66,7 +72,12 @@ def _open_file(file: ModelFile, options: EvalOptions) -> Engine:
         run = (
             openvino_runner(file, options)
             if options.engine == "openvino"
-            else open_file_in_ort(file, what="the quantized model", resources=options.on("cpu")).run
+            else open_file_in_ort(
+                file,
+                what="the quantized model",
+                resources=options.on("cpu"),
+                keep_memory=file.size_bytes <= LARGE_MODEL_BYTES // 4,
+            ).run
         )
         name, isa = options.engine, platform.machine().lower()
         info = EngineInfo(name=name, backend=name, isa=isa, threads=options.threads)

@@ -59,8 +59,6 @@ def read_from_outside(nodes: Sequence[ir.Node], graph: ir.Graph) -> list[ir.Valu
 
 def _load(part: ir.Model, resources: Resources) -> OrtSession:
     options = ort.SessionOptions()
-    # There are many sessions, which must not each keep their peak memory.
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     # The highest level would reorder weights and tensors at every border.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     return open_in_ort(
@@ -68,5 +66,6 @@ def _load(part: ir.Model, resources: Resources) -> OrtSession:
         what="a part of the float model",
         resources=resources,
         options=options,
+        keep_memory=False,  # there are many such sessions
         config={"session.disable_prepacking": "1"},
     )
