@@ -103,15 +103,23 @@ class Comparison:
         unread = iter(range(len(dataset)) if shard is None else shard)
         for read in self._batches(dataset, self.batch_size(dynamic)):
             positions = tuple(next(unread) for _ in read.names)
-            reference = self._float_outputs(read, positions)
-            batch = guided(read, reference)
-            for runtime, run in runners.items():
-                for sample in split(
-                    batch, iter(positions), reference, as_outputs(run(batch.feeds))
-                ):
-                    tallies[runtime].add(sample)
-            advance(batch.count)
+            self._add(read, positions, runners, tallies)
+            advance(read.count)
         return Tallies(tallies)
+
+    def _add(
+        self,
+        read: Batch,
+        positions: tuple[int, ...],
+        runners: Mapping[str, Runner],
+        tallies: Mapping[str, Tally],
+    ) -> None:
+        """Apart from the loop, so that no batch's outputs outlive it."""
+        reference = self._float_outputs(read, positions)
+        batch = guided(read, reference)
+        for runtime, run in runners.items():
+            for sample in split(batch, iter(positions), reference, as_outputs(run(batch.feeds))):
+                tallies[runtime].add(sample)
 
     def _batches(self, dataset: Dataset, size: int) -> Iterator[Batch]:
         return map(prompted, dataset.batches(size)) if self._is_prompted else dataset.batches(size)

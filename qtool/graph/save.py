@@ -46,7 +46,7 @@ def save_model(
         v: v.const_value for v in copy.graph.initializers.values() if v.const_value is not None
     }
     is_large |= weight_bytes(copy) > MAX_SINGLE_FILE_BYTES
-    outside = {v: t for v, t in stored.items() if is_large and _is_bulky(t)}
+    outside = {v: t for v, t in stored.items() if is_large and (_is_bulky(t) or _is_packed(t))}
     for value, tensor in stored.items():
         if value not in outside and isinstance(tensor, ir.ExternalTensor):
             value.const_value = by_value(tensor)
@@ -87,6 +87,11 @@ def _is_bulky(tensor: ir.TensorProtocol) -> bool:
     return tensor.nbytes > _INLINE_BYTES and tensor.dtype.numpy().kind in _NUMPY_KINDS
 
 
+def _is_packed(tensor: ir.TensorProtocol) -> bool:
+    """Bulky, with two values in each byte."""
+    return tensor.dtype in (ir.DataType.UINT4, ir.DataType.INT4) and tensor.nbytes > _INLINE_BYTES
+
+
 def _is_number(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype.numpy().kind in _NUMPY_KINDS or tensor.dtype == ir.DataType.BFLOAT16
 
@@ -99,7 +104,11 @@ def _write_data_file(
         for tensor in tensors.values():
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offsets.append(file.tell())
-            data = np.ascontiguousarray(tensor.numpy()).data
+            data = (
+                tensor.tobytes()
+                if _is_packed(tensor)
+                else np.ascontiguousarray(tensor.numpy()).data
+            )
             digest.update(data)
             file.write(data)
             del data

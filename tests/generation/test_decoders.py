@@ -265,3 +265,17 @@ def test_a_large_model_gets_the_same_verdict_from_one_runtime_at_a_time(made, mo
     assert set(apart["runtimes"]) == {"qtool", "onnxruntime"}
     assert (apart["runtimes"], apart["metrics"]) == (together["runtimes"], together["metrics"])
     assert apart["latency"]["onnxruntime_ms"] > 0
+
+
+def test_four_bit_codes_go_into_the_data_file_of_a_large_model(made, monkeypatch):
+    whole = made("llama")
+    monkeypatch.setattr("qtool.graph.save.MAX_SINGLE_FILE_BYTES", 1 << 14)
+    monkeypatch.setattr("qtool.graph.save._INLINE_BYTES", 1024)
+    qtool("quantize llama --data own.txt --weights int4 -o split")
+    tensors = onnx.load("split/model.onnx", load_external_data=False).graph.initializer
+    codes = [
+        x for x in tensors if x.data_type == onnx.TensorProto.UINT4 and x.name.endswith("codes")
+    ]
+    assert codes
+    assert all(x.data_location == onnx.TensorProto.EXTERNAL for x in codes)
+    assert measured("split") == measured(whole)

@@ -99,7 +99,9 @@ class NativeBackend(Backend):
     def pointwise(
         self, formula: Formula, operands: Sequence[Array], outs: Sequence[Array]
     ) -> Kernel:
-        formula.check(operands, outs)
+        checked = super().pointwise(formula, operands, outs)
+        if not outs[0].size:
+            return checked
         binder = Binder(self.isa)
         values = formula_arguments(binder, formula, operands, outs)
         return binder.kernel("pointwise", self._machine.pointwise, **values)
@@ -116,6 +118,8 @@ class NativeBackend(Backend):
         depthwise: bool = False,
     ) -> Kernel:
         super().float_conv(formula, operands, outs, x, weights, window, depthwise=depthwise)
+        if not outs[0].size:
+            return Kernel(f"float_conv_{self.isa}", lambda: None)
         binder, held = Binder(self.isa), weights.panels
         if depthwise:
             held = np.pad(weights.matrix(), [(0, 0), (0, _native.VECTOR_SLACK)])

@@ -42,7 +42,7 @@ def formula_arguments(
     )
     sizes = dict(zip(("matrices", "rows", "columns"), found[f"s{first_out}"].shape, strict=True))
     slots = max(int(code[:, 1].max()) + 1, first_out + len(outs))
-    return {**found, **sizes, "slots": slots, "code": code, "out": outs[0]}
+    return {**found, **sizes, "slots": slots, "code": code, "length": len(code)}
 
 
 def _best_cuts(arrays: Sequence[Array]) -> tuple[int, int]:

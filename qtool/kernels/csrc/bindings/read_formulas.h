@@ -14,8 +14,8 @@ inline Formula read_formula(Arguments& args, bool has_given) {
   f.columns = size_t(args.integer("columns", 1, INT32_MAX));
   f.slot_count = size_t(args.integer("slots", 1, kMostSlots));
   const View code = args.view("code", 2, {Type::u8});
-  require(code.shape[3] == 2 && code.shape[2] <= kMostInstructions, "code", "has the wrong shape");
-  f.length = code.shape[2];
+  f.length = size_t(args.integer("length", 1, kMostInstructions));
+  require_shape(code, "code", 1, 1, f.length, 2);
   for (size_t i = 0; i < f.length; ++i) {
     const uint8_t* fields = code.data + ptrdiff_t(i) * code.stride[2];
     require(fields[0] <= Instruction::store_codes && fields[1] < f.slot_count, "code", "is invalid");
