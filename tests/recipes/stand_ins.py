@@ -18,6 +18,7 @@ from pyarrow import parquet
 from tokenizers import BertWordPieceTokenizer
 
 from tests.generation import models as generative
+from tests.generation.clients import own_text
 
 COLOURS = ("red", "green", "blue")  # not in alphabetical order, so the class names matter
 WORDS = [f"word{number}" for number in range(60)]
@@ -210,16 +211,8 @@ def whisper(rng):
 def language_model(rng):
     """Its texts are its own, so that it predicts them better than chance."""
     folder = generative.llama(Path("smollm2"))
-    for split in ("train", "test"):
-        ids = []
-        for _ in range(12):
-            window = [generative.START]
-            while len(window) < generative.POSITIONS:
-                scores = generative.whole_logits(folder, window)[-1]
-                scores[: len(generative.MARKERS)] = -np.inf
-                window.append(int(np.argmax(scores + rng.gumbel(size=scores.shape))))
-            ids += window[1:]
-        Path(f"{split}.txt").write_text(" ".join(generative.WORDS[index] for index in ids))
+    for seed, split in enumerate(("train", "test")):
+        Path(f"{split}.txt").write_text(own_text(folder, 12, seed=seed))
 
 
 def scikit_learn(rng):
