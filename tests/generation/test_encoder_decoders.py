@@ -105,7 +105,7 @@ def test_word_errors_are_those_of_each_models_own_text(made):
         expected = sum(map(edits, wanted, after)) / sum(map(len, wanted))
         assert measured("e")[metric] == pytest.approx(expected)
         assert expected > 0
-        assert f"FAIL max-drop {metric}" in qtool(f"{command} --max-drop {metric}=0.5", 1)
+        assert f"{metric} rise is" in qtool(f"{command} --max-drop {metric}=0.5", 1)
 
 
 def test_a_search_lowers_the_divergence_and_its_plan_repeats_it(made):
