@@ -1,6 +1,5 @@
 """Taking a large image through several layers a band of lines at a time, so it stays in cache."""
 
-from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 from math import ceil
@@ -16,8 +15,7 @@ _MOST_REPEATED = 0.1  # of the work, since neighbouring bands need some of the s
 
 
 def cut_into_bands(lowered: Lowered) -> None:
-    readers = Counter(buffer for step in lowered.steps for buffer in step.reads)
-    readers.update(lowered.returned)
+    readers = lowered.readers()
     chains: list[list[Step]] = []
     for step in lowered.steps:
         last = chains[-1][-1] if chains else None

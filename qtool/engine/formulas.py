@@ -44,8 +44,7 @@ class _Group:
 
 def join_formulas(lowered: Lowered, *, only_convolutions: bool = False) -> None:
     """A backend that compiles joins the other steps itself."""
-    readers = Counter(buffer for step in lowered.steps for buffer in step.reads)
-    readers.update(lowered.returned)
+    readers = lowered.readers()
     open_by_buffer: defaultdict[int, list[_Group]] = defaultdict(list)
     order: dict[Step | _Group, None] = {}
 

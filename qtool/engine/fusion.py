@@ -28,8 +28,7 @@ Rule = Callable[[Step, Step, str], bool]
 def fuse(lowered: Lowered) -> None:
     """An extended step takes the later one's place, where all its new inputs are ready."""
     _drop_unused(lowered)
-    readers = Counter(buffer for step in lowered.steps for buffer in step.reads)
-    readers.update(lowered.returned)
+    readers = lowered.readers()
     makers: dict[int, Step] = {}
     order: dict[Step, None] = {}
     for step in lowered.steps:

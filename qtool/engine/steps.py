@@ -1,5 +1,6 @@
 """A region of the graph, lowered for one set of shapes: kernel calls on views, as plain data."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -57,6 +58,10 @@ class Lowered:
     @property
     def returned(self) -> list[int]:
         return [value.buffer for value in self.outputs.values() if isinstance(value, View)]
+
+    def readers(self) -> Counter[int]:
+        """How often each buffer is read. Being returned counts as a read."""
+        return Counter([buffer for step in self.steps for buffer in step.reads] + self.returned)
 
     def covers(self, view: View) -> bool:
         """Whether the view is its whole buffer, in order."""
