@@ -46,6 +46,7 @@ SPLAT(__m512i, set1_epi16, short)
 SPLAT(__m512i, set1_epi32, int)
 UNARY(__m512, cvtepi32_ps, __m512i)
 UNARY(__m512i, cvtps_epi32, __m512)
+UNARY(__m512i, abs_epi8, __m512i)
 SHIFT(slli_epi16) SHIFT(slli_epi32) SHIFT(srai_epi16) SHIFT(srai_epi32) SHIFT(srli_epi16)
 FLOATS(add_ps) FLOATS(sub_ps) FLOATS(mul_ps) FLOATS(div_ps)
 FLOATS(min_ps) FLOATS(max_ps) FLOATS(andnot_ps)
@@ -118,6 +119,14 @@ inline __m256i _mm256_dpbusd_avx_epi32(__m256i sums, __m256i codes, __m256i weig
 inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i codes, __m512i weights) {
   return {qtool::_mm256_dpbusd_avx_epi32(sums.low, codes.low, weights.low),
           qtool::_mm256_dpbusd_avx_epi32(sums.high, codes.high, weights.high)};
+}
+
+inline __m256i _mm256_dpwssd_avx_epi32(__m256i sums, __m256i a, __m256i b) {
+  return _mm256_add_epi32(sums, _mm256_madd_epi16(a, b));
+}
+
+inline __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+  return _mm512_add_epi32(sums, _mm512_madd_epi16(a, b));
 }
 
 }  // namespace qtool

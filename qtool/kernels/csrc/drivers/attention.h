@@ -99,8 +99,8 @@ class Attention {
       for (size_t c = 0; c < keys; c += kBlock) {
         put(row + c, block_at(row + c) * scale + (mask ? read(mask + c, keys - c) : all(0.f)));
       }
-      totals[r] = exponentiate(row, keys);
     }
+    exponentiate(scores, score_stride_, rows, keys, totals);
     with_count<kQueries>(rows, [&](auto n) {
       multiply_floats<decltype(n)::value>(scores, ptrdiff_t(score_stride_),
                                           at<float>(worker, value_panels_), keys, width, mixes,

@@ -52,10 +52,30 @@ QTOOL_INLINE const T* whole(const T* p, size_t left, T (&spare)[kBlock]) {
   if (left >= kBlock) return p;
   QTOOL_UNROLL
   for (size_t i = 0; i < sizeof spare / 4; i += kLanes) {
+#ifdef __AVX512BW__
+    const I part = _mm512_maskz_loadu_epi8(bytes_below(left * sizeof(T), 4 * i),
+                                           reinterpret_cast<const uint8_t*>(p) + 4 * i);
+    store(reinterpret_cast<int32_t*>(spare) + i, part);
+  }
+#else
     store(reinterpret_cast<int32_t*>(spare) + i, splat_int(0));
   }
   copy_short(spare, p, left);
+#endif
   return spare;
+}
+
+template <class T>
+QTOOL_INLINE void put_first(T* p, size_t left, const T (&spare)[kBlock]) {
+#ifdef __AVX512BW__
+  QTOOL_UNROLL
+  for (size_t i = 0; i < sizeof spare; i += 64) {
+    _mm512_mask_storeu_epi8(reinterpret_cast<uint8_t*>(p) + i, bytes_below(left * sizeof(T), i),
+                            _mm512_loadu_si512(reinterpret_cast<const uint8_t*>(spare) + i));
+  }
+#else
+  copy_short(p, spare, left);
+#endif
 }
 
 QTOOL_INLINE Block read(const float* p, size_t left) {
@@ -72,14 +92,14 @@ QTOOL_INLINE void write(float* p, size_t left, const Block& x) {
   if (left >= kBlock) return put(p, x);
   float spare[kBlock];
   put(spare, x);
-  copy_short(p, spare, left);
+  put_first(p, left, spare);
 }
 
 // Rounds to even, adds the zero point and clamps.
 QTOOL_INLINE void write(uint8_t* p, size_t left, const Block& steps, const Narrower& narrower) {
   uint8_t spare[kBlock];
   narrower.store(left >= kBlock ? p : spare, steps.v[0], steps.v[1], steps.v[2], steps.v[3]);
-  if (left < kBlock) copy_short(p, spare, left);
+  if (left < kBlock) put_first(p, left, spare);
 }
 
 // rint below 2^22; larger numbers stay large.

@@ -128,9 +128,9 @@ class Depthwise {
     const int32_t *bias = job_.epilogue.bias + channel, *first = job_.weights + channel;
     for (ptrdiff_t y = t.height; y > 0; --y, staged += line, out += out_line) {
       for (size_t c = 0; c < count; c += kLanes) {
-        I sums[Pixels];
+        Ints sums[Pixels];
         QTOOL_UNROLL
-        for (size_t p = 0; p < Pixels; ++p) sums[p] = load(bias + c);
+        for (size_t p = 0; p < Pixels; ++p) sums[p] = Ints(load(bias + c));
         const int32_t* weights = first + c;
         const ptrdiff_t* tap = taps;
         do {
@@ -139,11 +139,11 @@ class Depthwise {
           weights += weight_stride;
           QTOOL_UNROLL
           for (size_t p = 0; p < Pixels; ++p) {
-            sums[p] = add_int(sums[p], pair_dot(weight, load(x + p * kBlock)));
+            sums[p] = add_pair_dot(sums[p], weight, load(x + p * kBlock));
           }
         } while (++tap != end);
         QTOOL_UNROLL
-        for (size_t p = 0; p < Pixels; ++p) store(out + p * kStrip + c, sums[p]);
+        for (size_t p = 0; p < Pixels; ++p) store(out + p * kStrip + c, I(sums[p]));
       }
     }
   }

@@ -29,6 +29,27 @@ QTOOL_INLINE Block read_real(const ConvertJob& job, const uint8_t* row, size_t c
   return (read(row + c, left, flip) - all(flip) - block_at(zero)) * scale;
 }
 
+constexpr ptrdiff_t kColours = 3;
+
+// From an image's planes, `plane` bytes apart, to its pixels. Compilers turn the loop of fixed
+// length into shuffles.
+template <class T>
+QTOOL_NOINLINE void interleave_colours(uint8_t* to, const uint8_t* from, ptrdiff_t plane,
+                                       size_t count) {
+  constexpr size_t kRun = 64 / sizeof(T);
+  for (; count >= kRun; count -= kRun, from += 64, to += kColours * 64) {
+    T a[kRun], b[kRun], c[kRun], pixels[kColours * kRun];
+    memcpy(a, from, 64), memcpy(b, from + plane, 64), memcpy(c, from + 2 * plane, 64);
+    for (size_t i = 0; i < kRun; ++i) {
+      pixels[3 * i] = a[i], pixels[3 * i + 1] = b[i], pixels[3 * i + 2] = c[i];
+    }
+    memcpy(to, pixels, sizeof pixels);
+  }
+  for (; count > 0; --count, from += sizeof(T)) {
+    for (ptrdiff_t c = 0; c < kColours; ++c, to += sizeof(T)) memcpy(to, from + c * plane, sizeof(T));
+  }
+}
+
 // One task writes every channel of its pixels, so that threads share no cache lines.
 void quantize_planes(const ConvertJob& job, Pool& pool) {
   const size_t channels = job.x.shape[2], pixels = job.x.shape[3];
@@ -38,19 +59,24 @@ void quantize_planes(const ConvertJob& job, Pool& pool) {
     const Quantizer& q = job.quantizer;
     const Narrower narrower(q.codes);
     const ptrdiff_t step = job.out.stride[3];
-    uint8_t codes[kRun];
+    const bool is_image = channels == kColours && step == kColours && job.out.stride[2] == 1;
+    uint8_t planes[kColours * kRun];
     for (size_t channel = 0; channel < channels; ++channel) {
       const float* x = row_of<float>(job.x, channel, image) + first;
       const size_t c = channel & q.mask;
+      uint8_t* codes = planes + (is_image ? channel * kRun : 0);
       for (size_t i = 0; i < count; i += kBlock) {
         const Block smooth = (read(x + i, count - i) + all(q.shift[c])) * all(q.multiplier[c]);
         const Block steps = smooth / all(q.scale[c]);
         write(codes + i, kBlock, q.zero ? rounded(steps) + all(q.zero[c]) : steps, narrower);
       }
+      if (is_image) continue;
       uint8_t* out = row_of(job.out, channel, image) + ptrdiff_t(first) * step;
       QTOOL_UNROLL
       for (size_t i = 0; i < count; ++i) out[ptrdiff_t(i) * step] = codes[i];
     }
+    if (!is_image) return;
+    interleave_colours<uint8_t>(row_of(job.out, 0, image) + first * kColours, planes, kRun, count);
   };
   parallel_rows(pool, job.x.shape[1] * runs, channels * kRun, 0,
                 [&](size_t i, size_t end, Worker&) {

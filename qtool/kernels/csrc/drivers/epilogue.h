@@ -34,6 +34,28 @@ class Finisher {
     }
   }
 
+  // Rows of so few vectors share a block. Returns how many rows are done.
+  template <size_t Vectors>
+  QTOOL_INLINE size_t rows_together(const int32_t* sums, const Block& multiplier, uint8_t* out,
+                                    size_t rows, size_t left, const Narrower& narrower) const {
+    constexpr size_t kRows = 4 / Vectors, kWidth = Vectors * kLanes;
+    const ptrdiff_t stride = e_.out.stride[2];
+    if (left != kWidth) return 0;
+    for (size_t n = rows / kRows; n > 0; --n, sums += kRows * kStrip) {
+      Block steps;
+      QTOOL_UNROLL
+      for (size_t i = 0; i < 4; ++i) {
+        const I sum = load(sums + i / Vectors * kStrip + i % Vectors * kLanes);
+        steps.v[i] = mul(qtool::to_float(sum), multiplier.v[i % Vectors]);
+      }
+      uint8_t codes[kBlock];
+      write(codes, kBlock, steps, narrower);
+      QTOOL_UNROLL
+      for (size_t r = 0; r < kRows; ++r, out += stride) memcpy(out, codes + r * kWidth, kWidth);
+    }
+    return rows / kRows * kRows;
+  }
+
   QTOOL_NOINLINE void to_codes(const int32_t* sums, size_t row, size_t rows) const {
     const Narrower narrower(e_.codes);
     const ptrdiff_t stride = e_.out.stride[2];
@@ -41,7 +63,10 @@ class Finisher {
       const Block multiplier = block_at(multiplier_ + c);
       const size_t left = columns_ - c;
       uint8_t* out = row_of(e_.out, row, group_) + first_ + c;
-      for (size_t r = 0; r < rows; ++r) {
+      size_t r = 0;
+      if (left <= kLanes) r = rows_together<1>(sums + c, multiplier, out, rows, left, narrower);
+      else if (left <= 2 * kLanes) r = rows_together<2>(sums + c, multiplier, out, rows, left, narrower);
+      for (; r < rows; ++r) {
         const Block steps = block_at(sums + r * kStrip + c) * multiplier;
         write(out + ptrdiff_t(r) * stride, left, steps, narrower);
       }

@@ -18,6 +18,9 @@ void move_rows(uint8_t* to, ptrdiff_t to_row, ptrdiff_t to_step, const uint8_t* 
     }
     return;
   }
+  if (columns == kColours && from_row == kSize && to_step == kSize && to_row == kColours * kSize) {
+    return interleave_colours<T>(to, from, from_step, rows);
+  }
   if (columns < rows) {
     return move_rows<T>(to, to_step, to_row, from, from_step, from_row, columns, rows);
   }
@@ -38,12 +41,12 @@ class Evaluator {
  public:
   // For pieces of at most this many rows and columns.
   Evaluator(const Formula& formula, size_t rows, size_t columns, Layout& layout)
-      : formula_(formula), most_rows_(rows) {
+      : formula_(formula) {
     for (size_t i = 0; i < formula.slot_count; ++i) {
       const Slot& slot = formula.slots[i];
       modes_[i] = mode_of(slot, rows, columns);
-      const bool is_whole = modes_[i] >= repeated;
-      const size_t count = is_whole ? round_up(rows * columns + kBlock, kFormulaChunk) : kFormulaChunk;
+      size_t count = modes_[i] == repeated ? repeats() * columns : kFormulaChunk;
+      if (modes_[i] > repeated) count = round_up(rows * columns + kBlock, kFormulaChunk);
       places_[i] = layout.add(count * size_of(slot.view));
     }
   }
@@ -64,13 +67,17 @@ class Evaluator {
   }
 
  private:
-  // The first three need one chunk of scratch, and the others a whole piece.
+  // The first three need one chunk of scratch, and the last two a whole piece.
   enum Mode : uint8_t { temporary, uniform, direct, repeated, staged, given };
 
   struct Source {
     uint8_t* data;
     size_t step;  // in bytes for each element; 0 if every chunk reads the same place
+    bool repeats;  // from row to row, so that only the chunk's column matters
   };
+
+  // The copies of a repeated row that let a chunk start at any column.
+  size_t repeats() const { return 1 + divide_up(kFormulaChunk, formula_.columns); }
 
   static size_t size_of(const View& view) { return view.type == Type::f32 ? 4 : 1; }
 
@@ -108,22 +115,22 @@ class Evaluator {
     const bool is_stale = worker.holds == kNothing || (worker.holds != piece.matrix && own.view.stride[1]);
     switch (modes_[slot]) {
       case temporary:
-        return {scratch, 0};
+        return {scratch, 0, false};
       case uniform:
         if (is_stale) move(slot, {piece.matrix, 0, 1, 0, kFormulaChunk}, scratch, false);
-        return {scratch, 0};
+        return {scratch, 0, false};
       case direct:
-        return {start_of(slot, piece), size_of(own.view)};
+        return {start_of(slot, piece), size_of(own.view), false};
       case repeated:
-        if (is_stale) move(slot, {piece.matrix, 0, most_rows_, 0, piece.columns}, scratch, false);
-        break;
+        if (is_stale) move(slot, {piece.matrix, 0, repeats(), 0, piece.columns}, scratch, false);
+        return {scratch, size_of(own.view), true};
       case staged:
         if (!own.written) move(slot, piece, scratch, false);
         break;
       case given:
         break;
     }
-    return {scratch, size_of(own.view)};
+    return {scratch, size_of(own.view), false};
   }
 
   // What is used in place has no room for a whole chunk, so it goes by way of scratch.
@@ -131,7 +138,7 @@ class Evaluator {
     Source spare[kMostSlots];
     for (size_t i = 0; i < formula_.slot_count; ++i) {
       const Source& own = sources[i];
-      spare[i] = modes_[i] == direct ? Source{at<uint8_t>(worker, places_[i]), 0} : own;
+      spare[i] = modes_[i] == direct ? Source{at<uint8_t>(worker, places_[i]), 0, false} : own;
       if (modes_[i] != direct || formula_.slots[i].written) continue;
       memcpy(spare[i].data, own.data + first * own.step, (end - first) * own.step);
     }
@@ -143,55 +150,80 @@ class Evaluator {
     }
   }
 
+  QTOOL_NOINLINE static void take_sigmoids(float* values) {
+    for (size_t c = 0; c < kFormulaChunk; c += kBlock) put(values + c, sigmoid(block_at(values + c)));
+  }
+
   QTOOL_NOINLINE void evaluate(const Source* sources, size_t first, size_t end) const {
-#define QTOOL_BLOCKS(statement)                  \
-  QTOOL_UNROLL                                   \
-  for (size_t b = 0; b < kChunkBlocks; ++b) {    \
+#define QTOOL_BLOCKS(statement)                       \
+  QTOOL_UNROLL                                        \
+  for (size_t b = 0; b < kChunkBlocks; ++b) {         \
     [[maybe_unused]] float* at = floats + b * kBlock; \
-    statement;                                   \
-  }                                              \
+    statement;                                        \
+  }                                                   \
   break
-    const Instruction *code = formula_.code, *last = code + formula_.length;
-    for (; first < end; first += kFormulaChunk) {
+// An operand that is one number is loaded only once.
+#define QTOOL_WITH_OPERAND(name, result)                 \
+  case 2 * Instruction::name:                            \
+    QTOOL_BLOCKS(const Block y = block_at(at); x[b] = result); \
+  case 2 * Instruction::name + 1: {                      \
+    const Block y = all(*floats);                        \
+    QTOOL_BLOCKS(x[b] = result);                         \
+  }
+    struct Decoded {
+      uint8_t* data;
+      uint8_t step, repeats, action, slot;
+    } code[kMostInstructions], *last = code;
+    for (const Instruction* own = formula_.code; own != formula_.code + formula_.length; ++own) {
+      const Source& source = sources[own->slot];
+      const bool is_number = modes_[own->slot] == uniform && own->operation <= Instruction::lower;
+      *last++ = {source.data, uint8_t(source.step), source.repeats,
+                 uint8_t(2 * own->operation + is_number), own->slot};
+    }
+    const size_t columns = formula_.columns, advance = kFormulaChunk % columns;
+    for (size_t column = first % columns; first < end; first += kFormulaChunk) {
+      const size_t places[] = {first, column};
       Block x[kChunkBlocks] = {};
-      for (const Instruction* next = code; next != last; ++next) {
-        uint8_t* bytes = sources[next->slot].data + first * sources[next->slot].step;
+      for (const Decoded* next = code; next != last; ++next) {
+        uint8_t* bytes = next->data + places[next->repeats] * next->step;
         float* floats = reinterpret_cast<float*>(bytes);
-        switch (next->operation) {
-          case Instruction::load:
-            QTOOL_BLOCKS(x[b] = block_at(at));
-          case Instruction::store:
+        switch (next->action) {
+          QTOOL_WITH_OPERAND(load, y);
+          QTOOL_WITH_OPERAND(add, x[b] + y);
+          QTOOL_WITH_OPERAND(subtract, x[b] - y);
+          QTOOL_WITH_OPERAND(multiply, x[b] * y);
+          QTOOL_WITH_OPERAND(divide, x[b] / y);
+          QTOOL_WITH_OPERAND(raise, at_least(y, x[b]));
+          QTOOL_WITH_OPERAND(lower, at_most(y, x[b]));
+          case 2 * Instruction::store:
             QTOOL_BLOCKS(put(at, x[b]));
-          case Instruction::add:
-            QTOOL_BLOCKS(x[b] = x[b] + block_at(at));
-          case Instruction::subtract:
-            QTOOL_BLOCKS(x[b] = x[b] - block_at(at));
-          case Instruction::multiply:
-            QTOOL_BLOCKS(x[b] = x[b] * block_at(at));
-          case Instruction::divide:
-            QTOOL_BLOCKS(x[b] = x[b] / block_at(at));
-          case Instruction::raise:
-            QTOOL_BLOCKS(x[b] = at_least(block_at(at), x[b]));
-          case Instruction::lower:
-            QTOOL_BLOCKS(x[b] = at_most(block_at(at), x[b]));
-          case Instruction::sigmoid:
-            QTOOL_BLOCKS(x[b] = sigmoid(x[b]));
-          case Instruction::load_codes: {
+          case 2 * Instruction::sigmoid: {
+            // Out of line, or its many temporaries would push the running value out of registers.
+            float values[kFormulaChunk];
+            floats = values;
+            QTOOL_UNROLL
+            for (size_t b = 0; b < kChunkBlocks; ++b) put(values + b * kBlock, x[b]);
+            take_sigmoids(values);
+            QTOOL_BLOCKS(x[b] = block_at(at));
+          }
+          case 2 * Instruction::load_codes: {
             const uint8_t flip = flip_of(formula_.slots[next->slot].view);
             QTOOL_BLOCKS(x[b] = block_at(bytes + b * kBlock, flip) - all(flip));
           }
-          case Instruction::store_codes: {
+          case 2 * Instruction::store_codes: {
             const Narrower narrower(formula_.slots[next->slot].codes);
             QTOOL_BLOCKS(write(bytes + b * kBlock, kBlock, x[b], narrower));
           }
         }
       }
+      column += advance;
+      if (column >= columns) column -= columns;
     }
+#undef QTOOL_WITH_OPERAND
 #undef QTOOL_BLOCKS
   }
 
   const Formula& formula_;
-  const size_t most_rows_;
   Mode modes_[kMostSlots];
   size_t places_[kMostSlots];
 };

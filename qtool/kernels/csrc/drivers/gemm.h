@@ -109,6 +109,7 @@ class Gemm {
 #else
 struct Winograd : Gemm {
   using Gemm::Gemm;
+  static bool is_exact_for(const PackedWeights&) { return false; }
   static bool suits(const GemmJob&) { return false; }
 };
 #endif

@@ -12,3 +12,12 @@ struct Panel {
   const int32_t* centred_start;  // the bias: for a kernel that takes out the zero point itself
   const int32_t* raw_start;      // the bias, less the zero point times the column's sum
 };
+
+#ifdef QTOOL_WINOGRAD
+constexpr size_t kAcross = kPanelColumns / kLanes;
+
+// For panels whose steps hold four bytes of each column.
+QTOOL_INLINE I weights_at(const int8_t* w, size_t step, size_t j) {
+  return load(reinterpret_cast<const int32_t*>(w) + step * kPanelColumns + j * kLanes);
+}
+#endif

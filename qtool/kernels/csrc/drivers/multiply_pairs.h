@@ -5,27 +5,15 @@
 
 constexpr size_t kStep = 4;
 constexpr bool kSignedInput = false;
-constexpr size_t kAcross = kPanelColumns / kLanes;
-
-#define QTOOL_WINOGRAD
 
 #include "pair_limits.h"
 
-// Accumulators. Unless their type names their lanes, GCC carries each round a loop in two
-// registers.
+// As with Ints, the type must name its lanes.
 #if defined(__GNUC__) && !defined(__clang__)
 typedef uint16_t Words __attribute__((vector_size(sizeof(I))));
-typedef uint32_t Ints __attribute__((vector_size(sizeof(I))));
 #else
 using Words = I;
-using Ints = I;
 #endif
-
-QTOOL_INLINE I even_signed(I x) { return odd_signed(shift_words<8>(x)); }
-
-QTOOL_INLINE I weights_at(const int8_t* w, size_t step, size_t j) {
-  return load(reinterpret_cast<const int32_t*>(w) + step * kPanelColumns + j * kLanes);
-}
 
 QTOOL_INLINE I four_codes(const uint8_t* x) {
   int32_t codes;

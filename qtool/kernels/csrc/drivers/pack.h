@@ -96,4 +96,5 @@ void pack(const PackJob& job, Pool& pool) {
     }
   });
   if (survey_size) Multiplier::conclude(job.surveys, thread_count(pool), weights);
+  weights.small_sums = weights.limits && job.source.shape[2] == 9 && Winograd::is_exact_for(weights);
 }

@@ -16,11 +16,11 @@ QTOOL_INLINE __m256i load_256(const void* p) {
 // Where a unit's two lanes sit in a vector of norms or limits.
 constexpr size_t slot_of(size_t unit) { return unit / 2 + unit % 2 * 4; }
 
-// The survey: the largest one-signed pair; the largest sum of a column's magnitudes / 4; then for
-// each chunk, sign and run (8 + 4 + 2 + 1 of them) the largest |w|^2 / 32 in each lane.
+// The survey: the largest one-signed pair; then for each chunk, sign and run (8 + 4 + 2 + 1 of
+// them) the largest |w|^2 / 32 in each lane.
 constexpr size_t kRuns = 2 * kChunkUnits - 1;
 
-size_t survey_size(size_t depth) { return (2 + divide_up(depth, kChunk) * 2 * kRuns) * 32; }
+size_t survey_size(size_t depth) { return (1 + divide_up(depth, kChunk) * 2 * kRuns) * 32; }
 
 void survey_panel(const int8_t* panel, size_t depth, uint8_t* survey) {
   const __m256i zero = _mm256_setzero_si256(), ones = _mm256_set1_epi8(1);
@@ -31,27 +31,24 @@ void survey_panel(const int8_t* panel, size_t depth, uint8_t* survey) {
   const auto scaled = [](__m256i squares) {
     return _mm256_srli_epi16(_mm256_add_epi16(squares, _mm256_set1_epi16(31)), 5);
   };
-  __m256i pair = zero, totals[kPanelColumns / 8] = {};
+  __m256i pair = zero;
   for (size_t chunk = 0; chunk * kChunk < depth; ++chunk) {
     for (size_t column = 0; column < kPanelColumns; column += 8) {
       __m256i up[kRuns], down[kRuns];
       for (size_t unit = 0; unit < kChunkUnits; ++unit) {
         const size_t first = chunk * kChunk + unit * kUnit;
-        __m256i ups = zero, downs = zero, total = zero;
+        __m256i ups = zero, downs = zero;
         for (size_t k = first; k < lesser(depth, first + kUnit); k += 4) {
           const __m256i w = load_256(panel + k * kPanelColumns + column * 4);
           const __m256i plus = _mm256_max_epi8(w, zero), minus = _mm256_sub_epi8(plus, w);
           const __m256i gain = _mm256_maddubs_epi16(plus, ones);
           const __m256i loss = _mm256_maddubs_epi16(minus, ones);
           pair = _mm256_max_epu16(pair, _mm256_max_epu16(gain, loss));
-          total = _mm256_add_epi16(total, _mm256_add_epi16(gain, loss));
           ups = _mm256_add_epi16(ups, scaled(_mm256_maddubs_epi16(plus, w)));
           downs = _mm256_add_epi16(downs, scaled(_mm256_abs_epi16(_mm256_maddubs_epi16(minus, w))));
         }
         up[unit] = ups;
         down[unit] = downs;
-        const __m256i quarter = _mm256_avg_epu16(_mm256_avg_epu16(total, zero), zero);
-        totals[column / 8] = _mm256_adds_epu16(totals[column / 8], quarter);
       }
       for (size_t run = 0; run < kRuns; ++run) {
         if (run >= kChunkUnits) {
@@ -59,14 +56,12 @@ void survey_panel(const int8_t* panel, size_t depth, uint8_t* survey) {
           up[run] = _mm256_add_epi16(up[half], up[half + 1]);
           down[run] = _mm256_add_epi16(down[half], down[half + 1]);
         }
-        raise(2 + (2 * chunk + kBothSigns) * kRuns + run, _mm256_add_epi16(up[run], down[run]));
-        raise(2 + (2 * chunk + kOneSign) * kRuns + run, _mm256_max_epu16(up[run], down[run]));
+        raise(1 + (2 * chunk + kBothSigns) * kRuns + run, _mm256_add_epi16(up[run], down[run]));
+        raise(1 + (2 * chunk + kOneSign) * kRuns + run, _mm256_max_epu16(up[run], down[run]));
       }
     }
   }
   raise(0, pair);
-  for (const __m256i& total : totals)
-    raise(1, _mm256_adds_epu16(total, _mm256_srli_epi32(total, 16)));
 }
 
 // Turns the threads' surveys into the largest |x - zero|^2 / 4 that each run allows.
@@ -82,12 +77,11 @@ void set_limits(const uint8_t* surveys, size_t count, PackedWeights& weights) {
     return best;
   };
   weights.pair_safe = greater(most(0, 0), most(0, 1)) <= 128;
-  weights.small_sums = most(1, 0) * 4 * 255 < 1u << 25;
   for (size_t set = 0; set < 2 * divide_up(weights.padded_depth, kChunk); ++set) {
     for (size_t level = 0, run = 0; level < kLevels; ++level) {
       for (size_t first = 0; first < kChunkUnits; first += size_t{1} << level, ++run) {
         for (size_t lane = 0; lane < 2; ++lane) {
-          const uint32_t norm = greater(most(2 + set * kRuns + run, lane), 1u);
+          const uint32_t norm = greater(most(1 + set * kRuns + run, lane), 1u);
           // 65535 is where the rows' norms saturate, so it must never pass.
           const uint16_t limit = uint16_t(lesser(32767u * 32767u / (4 * 32 * norm), 65534u));
           for (size_t unit = first; unit < first + (size_t{1} << level); ++unit) {

@@ -71,15 +71,29 @@ QTOOL_INLINE float largest(const Block& x) {
   return fold_max(at_least(at_least(x.v[0], x.v[1]), at_least(x.v[2], x.v[3])));
 }
 
-// Replaces a scratch row by exp(x - max) and returns its sum.
-QTOOL_INLINE float exponentiate(float* row, size_t count) {
-  pad_row(row, count, -HUGE_VALF);
-  Block most = all(-FLT_MAX);
-  for (size_t c = 0; c < count; c += kBlock) most = at_least(block_at(row + c), most);
-  const float top = largest(most);
-  for (size_t c = 0; c < round_up(count, kSumLanes); c += kBlock) {
-    const Block x = (block_at(row + c) - all(top)) * all(kLog2E);
-    put(row + c, zero_below(x, -125.f, two_to_the(x)));
+// Replaces each of some scratch rows by exp(x - max), and gives their sums. The rows go through
+// each stage together, so that one need not wait for its own last result.
+QTOOL_INLINE void exponentiate(float* rows, size_t stride, size_t height, size_t count,
+                               float* totals) {
+  for (size_t r = 0; r < height; ++r) pad_row(rows + r * stride, count, -HUGE_VALF);
+  for (size_t r = 0; r < height; ++r) {
+    Block most = all(-FLT_MAX);
+    for (size_t c = 0; c < count; c += kBlock) most = at_least(block_at(rows + r * stride + c), most);
+    totals[r] = largest(most);
   }
-  return row_sum<false>(row, count);
+  for (size_t r = 0; r < height; ++r) {
+    float* row = rows + r * stride;
+    const Block top = all(totals[r]);
+    for (size_t c = 0; c < round_up(count, kSumLanes); c += kBlock) {
+      const Block x = (block_at(row + c) - top) * all(kLog2E);
+      put(row + c, zero_below(x, -125.f, two_to_the(x)));
+    }
+  }
+  for (size_t r = 0; r < height; ++r) totals[r] = row_sum<false>(rows + r * stride, count);
+}
+
+QTOOL_INLINE float exponentiate(float* row, size_t count) {
+  float total;
+  exponentiate(row, 0, 1, count, &total);
+  return total;
 }

@@ -45,6 +45,27 @@ QTOOL_INLINE void transform_sums(const I* m, size_t s, const Put& put) {
 
 class Winograd {
  public:
+  // Whether no centred sum can reach 2^25.
+  static bool is_exact_for(const PackedWeights& weights) {
+    const size_t depth = weights.padded_depth, columns = weights.groups * weights.padded_columns;
+    if (depth >> 23) return false;  // the totals below could wrap
+    for (size_t c = 0; c < columns; c += kLanes) {
+      const int8_t* panel = weights.values + (c - c % kPanelColumns) * depth;
+      I total = splat_int(0);
+      for (size_t step = 0; step < depth / kStep; ++step) {
+        const I sizes = byte_magnitudes(weights_at(panel, step, c % kPanelColumns / kLanes));
+        const I pairs = byte_pair_dot(sizes, splat_int(0x01010101));
+        total = add_int(total, pair_dot(pairs, splat_int(0x10001)));
+      }
+      int32_t totals[kLanes];
+      store(totals, total);
+      for (const int32_t own : totals) {
+        if (own > (1 << 25) / 255) return false;
+      }
+    }
+    return true;
+  }
+
   static bool suits(const GemmJob& job) {
     const Window& w = job.window;
     const PackedWeights& weights = *job.weights;
@@ -58,8 +79,12 @@ class Winograd {
     const double tiles = double(count_tiles(job)), channels = double(job.x.shape[3]);
     const double per_tile =
         4.5 + 11 / lesser(tiles, double(kMostTiles)) + 30 / channels + 12 / double(weights.columns);
-    const double direct = double(job.epilogue.out.shape[2]) * (weights.pair_safe ? 0.58 : 1.2);
-    return tiles * per_tile < direct;
+#ifdef QTOOL_VNNI
+    const double per_pixel = 0.47;  // the point at which both took as long, on an AMD EPYC (Zen 5)
+#else
+    const double per_pixel = weights.pair_safe ? 0.58 : 1.2;  // on an Intel Skylake
+#endif
+    return tiles * per_tile < double(job.epilogue.out.shape[2]) * per_pixel;
   }
 
   Winograd(const GemmJob& job, size_t threads)
@@ -204,13 +229,10 @@ class Winograd {
       for (size_t i = 0; i < 2 * N; ++i) {
         const size_t half = i / N, r = i % N;
         const I pair = splat_int(x[r * kPairs + half * kPairs / 2]);
-        I products[kAcross];
         QTOOL_UNROLL
         for (size_t j = 0; j < kAcross; ++j) {
-          products[j] = pair_dot(pair, load(w + half * kPanelColumns + j * kLanes));
+          sums[r][j] = add_pair_dot(sums[r][j], pair, load(w + half * kPanelColumns + j * kLanes));
         }
-        QTOOL_UNROLL
-        for (size_t j = 0; j < kAcross; ++j) sums[r][j] = Ints(add_int(I(sums[r][j]), products[j]));
       }
     }
     QTOOL_UNROLL

@@ -50,6 +50,44 @@ QTOOL_INLINE F load_halves(const uint8_t* p) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
 }
 
+// What x86 has besides, for drivers/multiply_pairs.h and winograd.h. Words are lanes of int16.
+#define QTOOL_WINOGRAD
+QTOOL_INLINE I add_words(I a, I b) { return _mm256_add_epi16(a, b); }
+QTOOL_INLINE I sub_words(I a, I b) { return _mm256_sub_epi16(a, b); }
+QTOOL_INLINE I byte_pair_dot(I codes, I weights) { return _mm256_maddubs_epi16(codes, weights); }
+QTOOL_INLINE I even_unsigned(I x) { return _mm256_and_si256(x, _mm256_set1_epi16(0xFF)); }
+QTOOL_INLINE I odd_unsigned(I x) { return _mm256_srli_epi16(x, 8); }
+QTOOL_INLINE I odd_signed(I x) { return _mm256_srai_epi16(x, 8); }
+template <int Bits>
+QTOOL_INLINE I shift_words(I x) {
+  return _mm256_slli_epi16(x, Bits);
+}
+template <int Bits>
+QTOOL_INLINE I shift_left(I x) {
+  return _mm256_slli_epi32(x, Bits);
+}
+template <int Bits>
+QTOOL_INLINE I shift_right(I x) {
+  return _mm256_srai_epi32(x, Bits);
+}
+QTOOL_INLINE I even_signed(I x) { return odd_signed(shift_words<8>(x)); }
+QTOOL_INLINE I byte_magnitudes(I x) { return _mm256_abs_epi8(x); }
+
+// Lanes of int32. Given __m256i, GCC carries each accumulator round a loop in two registers.
+#if defined(__GNUC__) && !defined(__clang__)
+using Ints = __v8si;
+#else
+using Ints = I;
+#endif
+
+QTOOL_INLINE Ints add_pair_dot(Ints sums, I a, I b) {
+#ifdef QTOOL_VNNI
+  return Ints(_mm256_dpwssd_avx_epi32(I(sums), a, b));
+#else
+  return Ints(add_int(I(sums), pair_dot(a, b)));
+#endif
+}
+
 struct Narrower {
   explicit Narrower(const Codes& codes)
       : zero_(_mm256_set1_epi16(short(codes.zero))),

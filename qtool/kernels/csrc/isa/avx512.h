@@ -52,6 +52,49 @@ QTOOL_INLINE F load_halves(const uint8_t* p) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)));
 }
 
+// The bytes of a vector at `start` that lie before `end`.
+QTOOL_INLINE uint64_t bytes_below(size_t end, size_t start) {
+  return end >= start + 64 ? ~uint64_t{0} : end > start ? (uint64_t{1} << (end - start)) - 1 : 0;
+}
+
+// What x86 has besides, for drivers/multiply_pairs.h and winograd.h. Words are lanes of int16.
+#define QTOOL_WINOGRAD
+QTOOL_INLINE I add_words(I a, I b) { return _mm512_add_epi16(a, b); }
+QTOOL_INLINE I sub_words(I a, I b) { return _mm512_sub_epi16(a, b); }
+QTOOL_INLINE I byte_pair_dot(I codes, I weights) { return _mm512_maddubs_epi16(codes, weights); }
+QTOOL_INLINE I even_unsigned(I x) { return _mm512_and_si512(x, _mm512_set1_epi16(0xFF)); }
+QTOOL_INLINE I odd_unsigned(I x) { return _mm512_srli_epi16(x, 8); }
+QTOOL_INLINE I odd_signed(I x) { return _mm512_srai_epi16(x, 8); }
+template <int Bits>
+QTOOL_INLINE I shift_words(I x) {
+  return _mm512_slli_epi16(x, Bits);
+}
+template <int Bits>
+QTOOL_INLINE I shift_left(I x) {
+  return _mm512_slli_epi32(x, Bits);
+}
+template <int Bits>
+QTOOL_INLINE I shift_right(I x) {
+  return _mm512_srai_epi32(x, Bits);
+}
+QTOOL_INLINE I even_signed(I x) { return odd_signed(shift_words<8>(x)); }
+QTOOL_INLINE I byte_magnitudes(I x) { return _mm512_abs_epi8(x); }
+
+// Lanes of int32. Given __m512i, GCC carries each accumulator round a loop in two registers.
+#if defined(__GNUC__) && !defined(__clang__)
+using Ints = __v16si;
+#else
+using Ints = I;
+#endif
+
+QTOOL_INLINE Ints add_pair_dot(Ints sums, I a, I b) {
+#ifdef QTOOL_VNNI
+  return Ints(_mm512_dpwssd_epi32(I(sums), a, b));
+#else
+  return Ints(add_int(I(sums), pair_dot(a, b)));
+#endif
+}
+
 // Packing and unpacking work within 128-bit quarters; this 4 x 4 transposition makes up for it.
 QTOOL_INLINE I across_quarters(I x) {
   static constexpr int32_t order[] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};

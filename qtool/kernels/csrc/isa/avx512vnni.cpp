@@ -6,14 +6,10 @@
 namespace qtool {
 namespace {
 
+#define QTOOL_VNNI
 #include "avx512.h"
 
-// Lanes of int32. Given __m512i, GCC carries each accumulator round the loop in two registers.
-#if defined(__GNUC__) && !defined(__clang__)
-using Sums = __v16si;
-#else
-using Sums = __m512i;
-#endif
+using Sums = Ints;
 
 QTOOL_INLINE Sums add_quad_dot(Sums sums, I codes, I w) {
   return Sums(_mm512_dpbusd_epi32(I(sums), codes, w));

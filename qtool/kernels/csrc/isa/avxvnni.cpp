@@ -6,14 +6,10 @@
 namespace qtool {
 namespace {
 
+#define QTOOL_VNNI
 #include "avx2.h"
 
-// Lanes of int32. Given __m256i, GCC carries each accumulator round the loop in two registers.
-#if defined(__GNUC__) && !defined(__clang__)
-using Sums = __v8si;
-#else
-using Sums = __m256i;
-#endif
+using Sums = Ints;
 
 QTOOL_INLINE Sums add_quad_dot(Sums sums, I codes, I w) {
   return Sums(_mm256_dpbusd_avx_epi32(I(sums), codes, w));

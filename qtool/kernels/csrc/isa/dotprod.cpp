@@ -29,10 +29,11 @@ QTOOL_INLINE void add_step(I (&sums)[N][kAcross], const int8x16_t (&codes)[N],
 
 template <size_t N>
 QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* weights, size_t depth,
-                         const int32_t* start, int32_t* out) {
+                         const int32_t* start, int32_t* out, uintptr_t ahead, size_t pace) {
   I sums[N][kAcross];
   clear(sums);
   for (size_t k = 0; k < depth; k += kUnit, weights += kUnit * kPanelColumns) {
+    prefetch(ahead + k * pace);
     int8x16_t codes[N];
     QTOOL_UNROLL
     for (size_t r = 0; r < N; ++r) {

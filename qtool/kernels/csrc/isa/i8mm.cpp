@@ -17,11 +17,12 @@ constexpr bool kSignedInput = false;
 // A vector of sums is two rows by two columns. An odd last row is paired with itself.
 template <size_t N>
 QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* weights, size_t depth,
-                         const int32_t* start, int32_t* out) {
+                         const int32_t* start, int32_t* out, uintptr_t ahead, size_t pace) {
   constexpr size_t kDown = (N + 1) / 2, kAcross = kPanelColumns / 2;
   I sums[kDown][kAcross];
   clear(sums);
   for (size_t k = 0; k < depth; k += kStep, weights += kStep * kPanelColumns) {
+    prefetch(ahead + k * pace);
     uint8x16_t codes[kDown];
     QTOOL_UNROLL
     for (size_t i = 0; i < kDown; ++i) {

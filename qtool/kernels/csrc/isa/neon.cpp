@@ -16,10 +16,11 @@ constexpr bool kSignedInput = true;
 // Each result has a vector of partial sums. One product fits int16; two might not.
 template <size_t N>
 QTOOL_NOINLINE void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* weights, size_t depth,
-                         const int32_t* start, int32_t* out) {
+                         const int32_t* start, int32_t* out, uintptr_t ahead, size_t pace) {
   I sums[N][kPanelColumns];
   clear(sums);
   for (size_t k = 0; k < depth; k += kStep, weights += kStep * kPanelColumns) {
+    prefetch(ahead + k * pace);
     QTOOL_UNROLL
     for (size_t r = 0; r < N; ++r) {
       const int8x8_t codes = vreinterpret_s8_u8(vld1_u8(rows + ptrdiff_t(r) * stride + k));

@@ -52,6 +52,8 @@ QTOOL_INLINE I pair_dot(I a, I b) {
   const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
   return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
+using Ints = I;
+QTOOL_INLINE Ints add_pair_dot(Ints sums, I a, I b) { return add_int(sums, pair_dot(a, b)); }
 QTOOL_INLINE I low_nibbles(I x) { return vandq_s32(x, splat_int(0x0F0F0F0F)); }
 QTOOL_INLINE I high_nibbles(I x) {
   return vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(x), 4));

@@ -63,6 +63,9 @@ QTOOL_INLINE F to_float(I x) { return float(int32_t(x)); }
 QTOOL_INLINE I pair_dot(I a, I b) {
   return I(int16_t(a) * int16_t(b)) + I(int16_t(a >> 16) * int16_t(b >> 16));
 }
+// An accumulator of such sums.
+using Ints = I;
+QTOOL_INLINE Ints add_pair_dot(Ints sums, I a, I b) { return add_int(sums, pair_dot(a, b)); }
 // Of each byte.
 QTOOL_INLINE I low_nibbles(I x) { return x & 0x0F0F0F0F; }
 QTOOL_INLINE I high_nibbles(I x) { return x >> 4 & 0x0F0F0F0F; }
@@ -114,7 +117,7 @@ constexpr bool kSignedInput = false;
 
 template <size_t N>
 void tile(const uint8_t* rows, ptrdiff_t stride, const int8_t* weights, size_t depth,
-          const int32_t* start, int32_t* out) {
+          const int32_t* start, int32_t* out, uintptr_t, size_t) {
   for (size_t r = 0; r < N; ++r) {
     const uint8_t* x = rows + ptrdiff_t(r) * stride;
     for (size_t c = 0; c < kPanelColumns; ++c) {
