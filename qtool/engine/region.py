@@ -1,11 +1,9 @@
 """A run of nodes on qtool's kernels, lowered and bound once for each set of input shapes."""
 
 import time
-import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from qtool.engine.formulas import join_formulas
 from qtool.engine.fusion import fuse
 from qtool.engine.graph import Graph, Node
 from qtool.engine.lower import lower_nodes, must_be_known
-from qtool.engine.memory import BufferLayout, aligned_bytes, place
+from qtool.engine.memory import BufferLayout, Lender, aligned_bytes, place
 from qtool.engine.stage import SessionContext, Timing
 from qtool.engine.steps import Builder, Lowered, Step
 from qtool.engine.view import Value, View
@@ -24,7 +22,8 @@ from qtool.kernels import Kernel
 from qtool.signature import Array
 
 CACHED_SHAPES = 128
-# From this size, copying a result out of the arena costs more than binding its kernel again.
+# From this size for each step that touches it, copying an input or an output costs more than
+# binding those steps again. Measured on an AMD EPYC.
 _DIRECT_BYTES = 1 << 20
 
 
@@ -32,8 +31,8 @@ _DIRECT_BYTES = 1 << 20
 class _Plan:
     lowered: Lowered
     placement: BufferLayout
-    direct: dict[Step, str]
-    """Steps that write an output straight into the caller's array."""
+    direct: dict[int, str]
+    """The buffers that are the caller's own arrays, with their names."""
     kernels: list[Kernel] = field(default_factory=list)
     whole: Kernel | None = None
     inputs: list[tuple[str, Array]] = field(default_factory=list)
@@ -46,8 +45,9 @@ class _Workspace:
     def __init__(self) -> None:
         self.arena = aligned_bytes(0)
         self.plans: OrderedDict[Hashable, _Plan] = OrderedDict()
-        self.results: dict[str, Array] = {}
-        self._lent: dict[str, tuple[Array, weakref.ref[Array]]] = {}
+        self.direct: dict[int, Array] = {}
+        """The bytes of a plan's direct buffers, during a call."""
+        self.lenders: defaultdict[str, Lender] = defaultdict(Lender)
 
     def reserve(self, size: int) -> None:
         if size > self.arena.size:
@@ -55,15 +55,13 @@ class _Workspace:
                 plan.kernels, plan.whole, plan.inputs, plan.outputs = [], None, [], []
             self.arena = aligned_bytes(max(size, self.arena.size * 3 // 2))
 
-    def lend(self, name: str, size: int) -> Array:
-        """Memory for an output. Fresh pages are slow, so the last is reused once it is dropped."""
-        memory, loan = self._lent.get(name, (None, None))
-        if memory is None or loan is None or memory.size != size or loan() is not None:
-            memory = aligned_bytes(size)
-        # Views of this array, unlike those of `memory`, all keep it alive.
-        lent = np.frombuffer(memory.data, np.uint8)
-        self._lent[name] = memory, weakref.ref(lent)
-        return lent
+    def open(self, plan: _Plan, values: Mapping[str, Array]) -> None:
+        for buffer, name in plan.direct.items():
+            if name in plan.lowered.inputs:
+                memory = np.require(values[name], requirements=("C", "A")).ravel().view(np.uint8)
+            else:
+                memory = self.lenders[name].lend(plan.lowered.buffer_bytes[buffer])
+            self.direct[buffer] = memory
 
 
 class Region:
@@ -96,7 +94,7 @@ class Region:
         try:
             self._run(self._plan(workspace, key, values), workspace, values, timings)
         finally:
-            workspace.results.clear()
+            workspace.direct.clear()
             self._idle.append(workspace)
 
     def lower(self, values: Mapping[str, Array]) -> Lowered:
@@ -137,19 +135,22 @@ class Region:
                 )
         for name, array in plan.outputs:
             values[name] = array.copy()
-        values.update(workspace.results)
+        for buffer, name in plan.direct.items():
+            if isinstance(view := plan.lowered.outputs.get(name), View):
+                values[name] = view.over(workspace.direct[buffer])
         self._context.counter.count(plan.lowered.work)
 
     def _plan(self, workspace: _Workspace, key: Hashable, values: Mapping[str, Array]) -> _Plan:
         plan = workspace.plans.get(key)
         if plan is None:
             lowered = self.lower(values)
-            direct = {} if self._context.backend.compiles else _direct_outputs(lowered)
-            plan = _Plan(lowered, place(lowered, {step.out.buffer for step in direct}), direct)
+            direct = {} if self._context.backend.compiles else _direct_buffers(lowered)
+            plan = _Plan(lowered, place(lowered, direct), direct)
             workspace.plans[key] = plan
             if len(workspace.plans) > CACHED_SHAPES:
                 workspace.plans.popitem(last=False)
         workspace.plans.move_to_end(key)
+        workspace.open(plan, values)
         if plan.whole is None:
             self._bind(plan, workspace)
         return plan
@@ -157,27 +158,19 @@ class Region:
     def _bind(self, plan: _Plan, workspace: _Workspace) -> None:
         workspace.reserve(plan.placement.size)
         backend, lowered, offsets = self._context.backend, plan.lowered, plan.placement.offsets
-        arena, owner = workspace.arena, weakref.proxy(workspace)
+        arena, direct = workspace.arena, workspace.direct
 
         def array_of(view: View) -> Array:
+            if view.buffer in direct:
+                return view.over(direct[view.buffer])
             start = offsets.get(view.buffer, 0)
             return view.over(arena[start : start + lowered.buffer_bytes[view.buffer]])
 
-        def bind_direct(step: Step, name: str) -> Kernel:
-            memory = owner.lend(name, lowered.buffer_bytes[step.out.buffer])
-            result = lowered.outputs[name]
-            owner.results[name] = result.over(memory) if isinstance(result, View) else result
-            return bind_step(
-                backend, step, lambda v: v.over(memory) if v == step.out else array_of(v)
-            )
-
         def kernel_of(step: Step) -> Kernel:
-            if step not in plan.direct:
-                return bind_step(backend, step, array_of)
-            rebind = partial(bind_direct, step, plan.direct[step])
-            label = rebind().name
-            owner.results.clear()
-            return Kernel(label, lambda: rebind().run())
+            kernel = bind_step(backend, step, array_of)
+            if direct.keys().isdisjoint(step.reads + step.writes):
+                return kernel
+            return Kernel(kernel.name, lambda: bind_step(backend, step, array_of).run())
 
         plan.kernels = [kernel_of(step) for step in lowered.steps]
         plan.inputs = [(n, array_of(v)) for n, v in lowered.inputs.items() if v.buffer in offsets]
@@ -201,14 +194,15 @@ def needed_values(nodes: Sequence[Node]) -> set[str]:
     return needed
 
 
-def _direct_outputs(lowered: Lowered) -> dict[Step, str]:
-    views = {name: value for name, value in lowered.outputs.items() if isinstance(value, View)}
-    direct = {}
-    for name, view in views.items():
-        if lowered.buffer_bytes[view.buffer] < _DIRECT_BYTES or not lowered.covers(view):
-            continue
-        users = [step for step in lowered.steps if view.buffer in step.reads + step.writes]
-        shared = sum(other.buffer == view.buffer for other in views.values()) > 1
-        if len(users) == 1 and users[0].writes == [view.buffer] and not shared:
-            direct[users[0]] = name
-    return {step: name for step, name in direct.items() if "out" in step.outputs}
+def _direct_buffers(lowered: Lowered) -> dict[int, str]:
+    ends = [*lowered.inputs.items(), *lowered.outputs.items()]
+    views = [(name, x) for name, x in ends if isinstance(x, View)]
+    names = Counter(view.buffer for _, view in views)
+    users = Counter(buffer for step in lowered.steps for buffer in {*step.reads, *step.writes})
+    return {
+        view.buffer: name
+        for name, view in views
+        if names[view.buffer] == 1
+        and lowered.covers(view)
+        and 0 < users[view.buffer] <= lowered.buffer_bytes[view.buffer] // _DIRECT_BYTES
+    }

@@ -1,6 +1,5 @@
 """A loaded model, ready to run on qtool's kernels."""
 
-import gc
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,12 +18,10 @@ from qtool.engine.importer import import_model
 from qtool.engine.program import Program
 from qtool.engine.stage import SessionContext, Timing
 from qtool.files import StrPath
-from qtool.graph.load import ModelFile, load_model
+from qtool.graph.load import ModelFile, load_outline
 from qtool.kernels import Backend, Quant, get_backend
 from qtool.resources import Resources
 from qtool.signature import Array, TensorSpec
-
-_WORTH_COLLECTING_BYTES = 1 << 25
 
 
 class Session:
@@ -60,7 +57,7 @@ class Session:
         self._resources = Resources(
             threads=self.threads, op_libraries=tuple(map(Path, op_libraries))
         )
-        file = model if isinstance(model, ModelFile) else load_model(model)
+        file = model if isinstance(model, ModelFile) else load_outline(model)
         self.inputs, self.outputs, self.files = file.inputs, file.outputs, file.files
         self.is_dynamic = any(op.startswith("DynamicQuantize") for op in file.op_types)
         self._quants: dict[str, Quant | None] = {}
@@ -75,11 +72,8 @@ class Session:
             # ONNX Runtime notices weights that do not fit their layer only when it runs the
             # layer. So if it loads the model, the first inputs must decide whose fault this is.
             with suppress(EngineBug):
-                blame(error, file.model, self._resources)
+                blame(error, self._model, self._resources)
             self._program = error
-        if file is not model and file.path.stat().st_size > _WORTH_COLLECTING_BYTES:
-            del file
-            gc.collect()  # onnx-ir's graphs are cyclic, and this one holds a copy of the weights
 
     @classmethod
     def using(cls, resources: Resources, model: StrPath | ModelFile, backend: str | None) -> Self:

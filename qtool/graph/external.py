@@ -12,11 +12,11 @@ import onnx_ir as ir
 from qtool.errors import QtoolError
 from qtool.signature import Array
 
-_MAPPED_BYTES = 1 << 20  # a mapping holds a file descriptor, so small tensors are copied
-
 
 class MappedTensor(ir.ExternalTensor):
     """Each array maps its own bytes and unmaps them when dropped; onnx-ir's stay for good."""
+
+    _least_mapped: float = 1 << 20  # a mapping holds a file descriptor, so small ones are copied
 
     def numpy(self) -> Array:
         content, shape = self._content(), self.shape.numpy()
@@ -35,7 +35,7 @@ class MappedTensor(ir.ExternalTensor):
         with open(self.path, "rb") as file:
             if os.fstat(file.fileno()).st_size < offset + size:
                 raise QtoolError(f"{self.path} changed while it was read. Run again.")
-            if size < _MAPPED_BYTES:
+            if size < self._least_mapped:
                 file.seek(offset)
                 return np.frombuffer(file.read(size), np.uint8)
             lead = offset % mmap.ALLOCATIONGRANULARITY
@@ -44,6 +44,10 @@ class MappedTensor(ir.ExternalTensor):
             )
         content = np.frombuffer(pages, np.uint8, size, lead)
         return content.copy() if lead % max(self.dtype.itemsize, 1) else content
+
+
+class _CopiedTensor(MappedTensor):
+    _least_mapped = np.inf
 
 
 def mapped(tensor: ir.ExternalTensor, model: Path) -> MappedTensor:
@@ -68,6 +72,19 @@ def mapped(tensor: ir.ExternalTensor, model: Path) -> MappedTensor:
     return MappedTensor(
         location, offset, tensor.nbytes, dtype, shape=shape, name=name, base_dir=folder
     )
+
+
+def in_model_file(tensor: ir.ExternalTensor, model: Path) -> ir.TensorProtocol:
+    """For an outline. Each use copies it, since the file may be replaced once it is loaded."""
+    name, dtype, shape = str(tensor.name), tensor.dtype, ir.Shape(tensor.shape.numpy())
+    if tensor.length != tensor.nbytes or not 0 <= (tensor.offset or 0) < model.stat().st_size:
+        raise QtoolError(
+            f"qtool cannot read {model} (the data of the tensor {name!r} do not fit "
+            f"{dtype}{list(shape)}). Export the model again."
+        )
+    place = model.name, tensor.offset, tensor.length
+    folder = model.absolute().parent
+    return by_value(_CopiedTensor(*place, dtype, shape=shape, name=name, base_dir=folder))
 
 
 def by_value(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -15,15 +15,17 @@ from google.protobuf.message import DecodeError
 from qtool.errors import QtoolError, brief, raise_if_out_of_memory
 from qtool.files import StrPath, sha256_of
 from qtool.graph.edit import Editor
-from qtool.graph.external import by_value, mapped
+from qtool.graph.external import by_value, in_model_file, mapped
 from qtool.graph.folder import model_in
 from qtool.graph.operators import INTEGER_OPS, operator_of
+from qtool.graph.outline import IN_THE_MODEL_FILE, outline
 from qtool.graph.query import input_at, producer
 from qtool.graph.repair import repair_proto
 from qtool.graph.validate import Unreadable, check_loops, check_proto, check_wiring
 from qtool.signature import TensorSpec
 
 PROTOBUF_BYTES = 1 << 31
+_Parser = Callable[[memoryview, Path], onnx.ModelProto]
 _QUANTIZED_OPS = {
     *INTEGER_OPS,
     "DequantizeLinear",
@@ -105,9 +107,18 @@ class ModelFile:
 
 def load_model(path: StrPath) -> ModelFile:
     """Read a model, or the one in a folder. External weights stay on disk until they are used."""
+    return _load(path, _parsed)
+
+
+def load_outline(path: StrPath) -> ModelFile:
+    """As `load_model`, but all large weights stay on disk. Read them soon, and do not save it."""
+    return _load(path, lambda content, path: _parsed(content, path, outline))
+
+
+def _load(path: StrPath, parse: _Parser) -> ModelFile:
     folder = Path(path) if os.path.isdir(path) else None
     path = model_in(folder) if folder else Path(path)
-    proto = _read(path)
+    proto = _read(path, parse)
     try:
         is_renamed = repair_proto(proto)
         check_proto(proto)
@@ -122,21 +133,25 @@ def load_model(path: StrPath) -> ModelFile:
     return ModelFile(path, model, files, _avoid_ort_failures(model) or is_renamed, folder)
 
 
-def _read(path: Path) -> onnx.ModelProto:
+def _read(path: Path, parse: _Parser) -> onnx.ModelProto:
     try:
         with path.open("rb") as file:
             if not path.is_file() or not os.fstat(file.fileno()).st_size:
-                return _parsed(b"", path)
+                return parse(memoryview(b""), path)
             pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise QtoolError(
             f"Cannot read the model {path}: {error.strerror}. Check the path."
         ) from None
     with pages, memoryview(pages) as content:
-        return _parsed(content, path)
+        return parse(content, path)
 
 
-def _parsed(content: bytes | memoryview, path: Path) -> onnx.ModelProto:
+def _parsed(
+    content: memoryview,
+    path: Path,
+    part: Callable[[memoryview], bytes | memoryview] = lambda whole: whole,
+) -> onnx.ModelProto:
     if len(content) >= PROTOBUF_BYTES:
         raise QtoolError(
             f"{path} is over 2 GiB, which no ONNX file can be. Give the small .onnx file that "
@@ -144,10 +159,10 @@ def _parsed(content: bytes | memoryview, path: Path) -> onnx.ModelProto:
         )
     if bytes(content[:32]).startswith(b"version https://git-lfs"):
         raise QtoolError(f"{path} is a Git LFS pointer, not a model. Run `git lfs pull`.")
-    if content[4:8] == b"ORTM":
+    if bytes(content[4:8]) == b"ORTM":
         raise QtoolError(f"{path} is in ONNX Runtime's own format. Give the .onnx file instead.")
     try:
-        proto = onnx.ModelProto.FromString(content)  # type: ignore[arg-type]
+        proto = onnx.ModelProto.FromString(part(content))  # type: ignore[arg-type]
         if not proto.HasField("graph"):
             raise DecodeError("it has no graph")
     except DecodeError as error:
@@ -233,6 +248,8 @@ def _attach_external_data(model: ir.Model, path: Path) -> list[Path]:
     files: dict[Path, None] = {}
 
     def attached(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        if tensor.location == IN_THE_MODEL_FILE:
+            return in_model_file(tensor, path)
         found = mapped(tensor, path)
         files[path.parent / found.location] = None
         return found

@@ -166,3 +166,35 @@ def test_local_functions_and_unsorted_nodes(tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     x = floats(2, 8)
     np.testing.assert_array_equal(Session(tmp_path / "model.onnx").run({"x": x})["y"], -2 * x)
+
+
+def test_large_inputs_and_outputs_are_used_in_place_and_stay_the_callers():
+    text = """(float[2,600000] x) => (float[] y) {
+        q = QuantizeLinear (x, s, z)  d = DequantizeLinear (q, s, z)
+        y = Concat <axis = 0> (d, x) }"""
+    session = open_session(parse(text, s=0.5, z=np.array(128, np.uint8)))
+    given = [floats(2, 600000, seed=1), floats(600000, 2, seed=2).T, floats(2, 600000, seed=3)]
+    given[2].flags.writeable = False
+    results = [session.run({"x": x})["y"] for x in given]
+    for x, y in zip(given, results, strict=True):
+        np.testing.assert_array_equal(y, np.r_[np.rint(x * 2) / 2, x])
+
+
+def test_a_session_does_not_need_its_file_once_it_is_open(tmp_path):
+    text = "(uint8[400000] q) => (float[] y) { x = DequantizeLinear (q, s)  y = Add (x, table) }"
+    table, path = floats(400000), tmp_path / "model.onnx"
+    onnx.save(parse(text, s=1.0, table=table), path)
+    session = Session(path)
+    assert session.files == (path,)
+    path.write_bytes(bytes(path.stat().st_size))
+    np.testing.assert_array_equal(session.run({"q": np.ones(400000, np.uint8)})["y"], table + 1)
+
+
+@pytest.mark.parametrize("damage", ["shape", "truncated"])
+def test_large_weights_that_do_not_fit_are_refused(tmp_path, damage):
+    model = parse("(float[1] x) => (float[] y) { y = Add (x, table) }", table=floats(400000))
+    model.graph.initializer[0].dims[0] += damage == "shape"
+    content = model.SerializeToString()
+    (tmp_path / "model.onnx").write_bytes(content[: -999 if damage == "truncated" else None])
+    with pytest.raises(QtoolError, match=r"do not fit|not a valid ONNX model"):
+        Session(tmp_path / "model.onnx")
