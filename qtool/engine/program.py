@@ -12,11 +12,13 @@ from qtool.engine.graph import Graph, Node
 from qtool.engine.importer import bodies_of, import_graph, spec_of
 from qtool.engine.lengths.stage import AnyLengthRegion, takes_any_length
 from qtool.engine.ops.float_layers import take_float_layers
+from qtool.engine.ops.recurrent import take_recurrent_layers
 from qtool.engine.partition import Kind, partition
 from qtool.engine.region import Region
 from qtool.engine.rewrites import codes, fold, low_bits, norms, products, rows, transformer
 from qtool.engine.rewrites.blocks import BlockPacker, fuse_block_products
 from qtool.engine.rewrites.dialects import DEQUANTIZE, QUANTIZE, is_quantized_op, standardise
+from qtool.engine.rewrites.transposed import respell_transposed
 from qtool.engine.stage import SessionContext, Stage, Timing
 from qtool.graph.validate import all_nodes
 from qtool.kernels import Backend
@@ -82,6 +84,7 @@ def find_products(graph: Graph, backend: Backend) -> None:
         fold.fold_constants(graph, backend, own=[QUANTIZE])
         codes.sink_dequantize(graph)
         fold.fold_constants(graph, backend)
+        respell_transposed(graph)
         products.fuse_products(graph)
 
 
@@ -108,6 +111,7 @@ def _rewrite(graph: Graph, context: SessionContext, packer: BlockPacker) -> None
     rows.fuse_row_quantizers(graph)
     transformer.absorb_smoothing(graph)
     products.pack_weights(graph, backend)
+    take_recurrent_layers(graph)
     take_float_layers(graph)
 
 

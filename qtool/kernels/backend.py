@@ -20,6 +20,7 @@ from qtool.kernels.cache import FloatWeights, KeyValueCache
 from qtool.kernels.formulas import Formula
 from qtool.kernels.prepared import BlockLayer, Kernel, LayerCall, PreparedLayer, run_all
 from qtool.kernels.reference import blocks, floats, formulas, integer
+from qtool.kernels.reference.recurrent import run_cells
 from qtool.kernels.specs import (
     BlockWeights,
     Epilogue,
@@ -154,6 +155,35 @@ class Backend:
             return floats.product(x.reshape(-1, weights.depth), weights.matrix()).reshape(shape)
 
         return _kernel("float_gemm", out, compute)
+
+    def recurrent(
+        self,
+        x: Array,
+        out: Array,
+        weights: FloatWeights,
+        bias: Array,
+        first_state: Array,
+        first_cell: Array | None = None,
+        cell: Array | None = None,
+    ) -> Kernel:
+        """One direction of an LSTM or, without cells, of a GRU that resets after its product.
+
+        `x` is [steps, batch, gates * width]: the inputs' part of each gate, in ONNX's order.
+        `weights` and `bias` give the state's part. `out` gets each state, and `cell` the last cell.
+        """
+        shape = (*out.shape[1:2], weights.depth)
+        checks.expect("output", out, (*x.shape[:1], *shape), np.float32)
+        checks.expect("input", x, (*out.shape[:2], weights.columns), np.float32)
+        for state in (first_state, first_cell, cell):
+            if state is not None:
+                checks.expect("state", state, shape, np.float32)
+
+        def run() -> None:
+            last = run_cells(x, out, weights.matrix(), bias, first_state, first_cell)
+            if cell is not None:
+                cell[...] = last
+
+        return Kernel("recurrent_reference", run)
 
     def pointwise(
         self, formula: Formula, operands: Sequence[Array], outs: Sequence[Array]

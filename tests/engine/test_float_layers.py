@@ -45,12 +45,13 @@ def test_a_float_convolution_takes_in_its_bias_and_activation(attributes, shape,
     ("body", "shape", "is_native"),
     [
         ("y = ConvTranspose <strides = [2, 3]> (x, w, b)", (6, 4, 2, 3), True),
-        ("y = ConvTranspose <strides = [2, 2]> (x, w, b)", (6, 4, 3, 3), False),
+        ("y = ConvTranspose <strides = [2, 2]> (x, w, b)", (6, 4, 3, 3), True),
         (
             "y = ConvTranspose <strides = [2, 2], pads = [1, 0, 0, 0]> (x, w, b)",
             (6, 4, 2, 2),
-            False,
+            True,
         ),
+        ("y = ConvTranspose <dilations = [2, 1]> (x, w, b)", (6, 4, 3, 3), False),
         ("y = Conv <group = 2> (x, w, b)", (4, 3, 3, 3), False),
     ],
 )
@@ -128,3 +129,53 @@ def test_bands_of_lines_give_the_bits_of_the_whole_image(middle, monkeypatch):
     cut = open_session(model)
     np.testing.assert_array_equal(cut.run(feeds)["y"], expected)
     assert len(kernels_of(cut, feeds)) == steps + 3 * 4
+
+
+@pytest.mark.parametrize(
+    ("attributes", "kernel"),
+    [
+        ("strides = [2, 2]", (2, 2)),
+        ("strides = [2, 3], pads = [1, 0, 2, 1]", (4, 5)),
+        ("strides = [3, 2], pads = [1, 1, 0, 1], output_padding = [2, 1]", (3, 3)),
+        ("pads = [1, 1, 1, 1]", (3, 2)),
+    ],
+)
+@pytest.mark.parametrize("scale", [0.01, [0.01, 0.02, 0.005, 0.03]])
+def test_a_transposed_convolution_of_codes_runs_in_integers(attributes, kernel, scale):
+    body = (
+        f"w = DequantizeLinear <axis = 1> (k, by, at)  y = ConvTranspose <{attributes}> (x, w, b)"
+    )
+    zero = np.full(np.shape(scale), 3, np.int8)
+    model = after_codes(body, k=weights(6, 4, *kernel), by=scale, at=zero, b=floats(4))
+    (work,) = compare(model, FEEDS).coverage().layers
+    assert (work.op_type, work.where) == ("ConvTranspose", "int8 kernel")
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("op", "attributes", "inputs", "where"),
+    [
+        ("LSTM", "", "", "float kernel"),
+        ("LSTM", "", ", b, , h, c", "float kernel"),
+        ("LSTM", ", clip = 0.5", ", b", "onnxruntime"),
+        ("GRU", ", linear_before_reset = 1", ", b, , h", "float kernel"),
+        ("GRU", "", ", b", "onnxruntime"),
+    ],
+)
+def test_recurrent_layers(direction, op, attributes, inputs, where):
+    ways, rows = 1 + (direction == "bidirectional"), 5 * (4 if op == "LSTM" else 3)
+    results = ["y", "last", "cell"][: 2 + (op == "LSTM")]
+    body = f"""s3 = Reshape (x, sizes)  {", ".join(results)} =
+        {op} <hidden_size = 5, direction = "{direction}" {attributes}> (s3, w, r {inputs})"""
+    model = after_codes(
+        body,
+        ", ".join(f"float[] {name}" for name in results),
+        sizes=np.array([12, 9, 21]),
+        w=floats(ways, rows, 21) / 8,
+        r=floats(ways, rows, 5, seed=1) / 2,
+        b=floats(ways, 2 * rows),
+        h=floats(ways, 9, 5),
+        c=floats(ways, 9, 5, seed=2),
+    )
+    (work,) = compare(model, FEEDS).coverage().layers
+    assert (work.where, work.macs) == (where, ways * 12 * 9 * rows * 26)

@@ -406,6 +406,17 @@ def float_gemm(backend, draw):
     backend.float_gemm(x, draw.out((rows, columns), np.float32), weights)()
 
 
+@case(20)
+def recurrent(backend, draw):
+    steps, batch, width, gates = draw.pick(1, 2, 5), draw.size(9), draw.size(70), draw.pick(3, 4)
+    weights = FloatWeights(draw.reals((width, gates * width), 0.3))
+    x, bias = draw.reals((steps, batch, gates * width), 3), draw.reals((gates * width,), 1)
+    first = [draw.reals((batch, width), 1) for _ in range(gates - 2)]
+    cell = [draw.out((batch, width), np.float32)] if gates == 4 else []
+    out, order = draw.out((steps, batch, width), np.float32), draw.pick(1, -1)
+    backend.recurrent(x[::order], out[::order], weights, bias, *first, *cell)()
+
+
 @case(30)
 def softmax_gelu_and_sigmoid(backend, draw):
     shape = any_shape(draw)

@@ -1,4 +1,4 @@
-"""The operators that only a decoder's token-by-token program holds."""
+"""Attention over a cache, rotary embedding, and the float products that go with them."""
 
 from math import prod
 

@@ -12,7 +12,7 @@ from qtool.engine.ops.registry import OPERATORS, has_one_result, lowers
 from qtool.engine.ops.views import sliced
 from qtool.engine.ops.windows import fitted
 from qtool.engine.steps import Builder
-from qtool.engine.view import Value, View, channels_last, inverse
+from qtool.engine.view import Shape, Value, View, channels_last, inverse
 from qtool.kernels import FloatWeights, Window
 from qtool.signature import Array
 
@@ -69,20 +69,20 @@ def _take_conv(graph: Graph, node: Node, weights: Array) -> None:
         graph.emit(_CONV, node.inputs[0], node.input(2), to=node.output, name=node.name, **attrs)
 
 
-def _take_transposed(graph: Graph, node: Node, weights: Array) -> None:
-    """Only one whose windows lie side by side, as in most networks that enlarge an image."""
-    attrs, kernel = node.attrs, list(weights.shape[2:])
-    extras = (
-        *attrs.get("pads", ()),
-        *attrs.get("output_padding", ()),
-        *attrs.get("output_shape", ()),
-    )
+def lies_side_by_side(node: Node, shape: Shape) -> bool:
+    """Whether a ConvTranspose's windows do, as in most networks that enlarge an image."""
+    attrs, kernel = node.attrs, list(shape[2:])
+    extras = (n for key in ("pads", "output_padding", "output_shape") for n in attrs.get(key, ()))
     is_plain = attrs.get("group", 1) == 1 and attrs.get("auto_pad", "NOTSET") == "NOTSET"
     is_plain &= not any(extras) and set(attrs.get("dilations") or [1]) == {1}
-    if is_plain and len(kernel) == 2 and list(attrs.get("strides") or (1, 1)) == kernel:
+    return is_plain and len(kernel) == 2 and list(attrs.get("strides") or (1, 1)) == kernel
+
+
+def _take_transposed(graph: Graph, node: Node, weights: Array) -> None:
+    if lies_side_by_side(node, weights.shape):
         lines = [FloatWeights(x.reshape(len(x), -1)) for x in weights.transpose(2, 0, 3, 1)]
-        inputs = node.inputs[0], node.input(2)
-        graph.emit(_SPREAD, *inputs, to=node.output, name=node.name, lines=lines, width=kernel[1])
+        inputs, width = (node.inputs[0], node.input(2)), weights.shape[3]
+        graph.emit(_SPREAD, *inputs, to=node.output, name=node.name, lines=lines, width=width)
 
 
 def _convolve(b: Builder, node: Node, x: Value, weights: FloatWeights, window: Window) -> View:
@@ -94,7 +94,8 @@ def _convolve(b: Builder, node: Node, x: Value, weights: FloatWeights, window: W
     if not (isinstance(x, View) and x.has_even_rows):
         x = b.step("copy", {"x": x}, b.new(x.shape, np.float32))
     out = b.new((x.shape[0], *window.output_shape(x.shape[1:-1]), weights.columns), np.float32)
-    macs, op_type = out.size * weights.depth, "Conv" if node.op == _CONV else "ConvTranspose"
+    macs = out.size * weights.depth
+    op_type = node.attrs.get("op_type", "Conv") if node.op == _CONV else "ConvTranspose"
     b.lowered.work.layers.append(LayerWork(node.name, op_type, macs, "float kernel"))
     return b.step(
         "float_conv", {"x": x}, out, macs, weights=weights, window=window, depthwise=is_depthwise

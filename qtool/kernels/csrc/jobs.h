@@ -240,6 +240,15 @@ struct FloatGemmJob {
   View panels;  // the weights, as one head of a cache's keys
 };
 
+// One direction of an LSTM, or of a GRU that resets after its product. Gates lie in ONNX's order.
+struct RecurrentJob {
+  View x, out;           // [steps, batch, gates * width] and [steps, batch, width]
+  View first_state;      // [batch, width]
+  View first_cell, cell;  // likewise; absent in a GRU
+  View sums, panels;     // room for a step's product, and its weights, as in a FloatGemmJob
+  const float* bias;     // of that product
+};
+
 // Floats as [matrices, rows, columns]. An operand's last stride may be 0. A copy ignores `b`.
 struct ArithmeticJob {
   enum Kind { copy, sum, difference, product, quotient } kind;
@@ -304,6 +313,7 @@ struct Isa {
   void (*arithmetic)(const ArithmeticJob&, Pool&);
   void (*pointwise)(const Formula&, Pool&);
   void (*float_conv)(const FloatConvJob&, Pool&);
+  void (*recurrent)(const RecurrentJob&, Pool&);
 };
 
 }  // namespace qtool

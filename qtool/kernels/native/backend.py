@@ -96,6 +96,31 @@ class NativeBackend(Backend):
         make = self._machine.float_gemm
         return binder.kernel("float_gemm", make, columns=weights.columns, **views)
 
+    def recurrent(
+        self,
+        x: Array,
+        out: Array,
+        weights: FloatWeights,
+        bias: Array,
+        first_state: Array,
+        first_cell: Array | None = None,
+        cell: Array | None = None,
+    ) -> Kernel:
+        super().recurrent(x, out, weights, bias, first_state, first_cell, cell)
+        binder = Binder(self.isa)
+        return binder.kernel(
+            "recurrent",
+            self._machine.recurrent,
+            x=binder.input(x, 1, 2),
+            out=binder.output(out, 1, 2),
+            first_state=binder.input(first_state),
+            first_cell=binder.input(first_cell),
+            cell=binder.output(cell),
+            sums=np.empty(x.shape[1:], np.float32),
+            panels=weights.panels,
+            bias=arguments.padded("bias", bias, weights.columns),
+        )
+
     def pointwise(
         self, formula: Formula, operands: Sequence[Array], outs: Sequence[Array]
     ) -> Kernel:

@@ -67,6 +67,9 @@ class XlaBackend(Backend):
     def float_gemm(self, *arguments: Any, **named: Any) -> Kernel:
         return self._host.float_gemm(*arguments, **named)
 
+    def recurrent(self, *arguments: Any, **named: Any) -> Kernel:
+        return self._host.recurrent(*arguments, **named)
+
     @property
     def _host(self) -> Backend:
         """For float layers, on which the reference would take seconds."""

@@ -258,6 +258,7 @@ NB_MODULE(_native, m) {
       .def("arithmetic", bind_job<&Isa::arithmetic, read_arithmetic>)
       .def("pointwise", bind_job<&Isa::pointwise, read_pointwise>)
       .def("float_conv", bind_job<&Isa::float_conv, read_float_conv>)
+      .def("recurrent", bind_job<&Isa::recurrent, read_recurrent>)
       .def("cached_attention", bind_job<&Isa::cached_attention, read_cached_attention>)
       .def("attention", bind_job<&Isa::attention, read_attention>);
 }

@@ -19,6 +19,29 @@ inline FloatGemmJob read_float_gemm(Arguments& args) {
   return job;
 }
 
+inline RecurrentJob read_recurrent(Arguments& args) {
+  RecurrentJob job{};
+  job.out = args.view("out", 3, kFloats, kWrite);
+  job.x = args.view("x", 3, kFloats);
+  job.first_state = args.view("first_state", 2, kFloats);
+  job.cell = args.view("cell", 2, kFloats, kOptional | kWrite);
+  const size_t batch = job.out.shape[2], width = job.out.shape[3];
+  const size_t columns = (job.cell.data ? 4 : 3) * width;
+  require(width > 0, "out", "has the wrong shape");
+  require_shape(job.x, "x", 1, job.out.shape[1], batch, columns);
+  require_shape(job.first_state, "first_state", 1, 1, batch, width);
+  require_like(job.cell, "cell", job.first_state);
+  job.first_cell = args.view("first_cell", 2, kFloats, job.cell.data ? 0 : kOptional);
+  require_like(job.first_cell, "first_cell", job.first_state);
+  require_shape(job.sums = args.view("sums", 2, kFloats, kWrite), "sums", 1, 1, batch, columns);
+  job.panels = args.view("panels", 3, kFloats);
+  require_shape(job.panels, "panels", 1, (columns + kCachePanel - 1) / kCachePanel, width,
+                kCachePanel);
+  require(has_dense_rows(job.panels), "panels", "has gaps");
+  job.bias = args.floats("bias", columns);
+  return job;
+}
+
 // Gives the number of tokens that it has room for.
 inline size_t read_cache(Arguments& args, View& keys, View& values, size_t heads, size_t depth,
                          size_t width) {

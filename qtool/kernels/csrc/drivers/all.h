@@ -26,6 +26,7 @@
 #include "formula.h"
 
 #include "float_conv.h"
+#include "recurrent.h"
 
 constexpr Isa kDrivers = {kPanelColumns,
                           Multiplier::survey_bytes,
@@ -50,4 +51,5 @@ constexpr Isa kDrivers = {kPanelColumns,
                           float_gemm,
                           arithmetic,
                           pointwise,
-                          float_conv};
+                          float_conv,
+                          recurrent};

@@ -1,4 +1,4 @@
-// Float rows times float weights, for the few layers that a quantized decoder leaves in float.
+// Float rows times float weights, for the layers that a quantized model leaves in float.
 
 static_assert(kCachePanel % kFloatPanel == 0);
 
@@ -46,7 +46,7 @@ void extend_products(size_t rows, bool fetch, const float* a, ptrdiff_t a_stride
 
 void float_gemm(const FloatGemmJob& job, Pool& pool) {
   const size_t rows = job.x.shape[2], depth = job.x.shape[3], columns = job.out.shape[3];
-  parallel(pool, job.panels.shape[1], 0, [&](size_t panel, Worker&) {
+  const auto multiply = [&](size_t panel) {
     const size_t first = panel * kCachePanel, width = lesser(kCachePanel, columns - first);
     for (size_t top = 0; top < rows; top += kQueries) {
       const size_t height = lesser(kQueries, rows - top);
@@ -60,5 +60,10 @@ void float_gemm(const FloatGemmJob& job, Pool& pool) {
         copy_short(row_of<float>(job.out, top + r) + first, sums + r * kCachePanel, width);
       }
     }
+  };
+  // A product that takes a few microseconds is not worth waking a second thread for.
+  const size_t panels = job.panels.shape[1], together = rows * depth * columns < 1 << 17 ? panels : 1;
+  parallel(pool, panels / together, 0, [&](size_t task, Worker&) {
+    for (size_t i = 0; i < together; ++i) multiply(task + i);
   });
 }
