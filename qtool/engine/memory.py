@@ -65,3 +65,9 @@ class Lender:
         others = [pair for pair in self._loans if pair[0] is not memory]
         self._loans = [*others[-1:], (memory, weakref.ref(lent))]
         return lent
+
+
+def without_loan(lent: Array) -> Array:
+    """The same bytes, for a kernel that stays bound to them once the caller has dropped them."""
+    assert isinstance(lent.base, memoryview)
+    return np.frombuffer(lent.base, np.uint8, lent.size)

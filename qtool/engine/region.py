@@ -4,6 +4,7 @@ import time
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from qtool.engine.formulas import join_formulas
 from qtool.engine.fusion import fuse
 from qtool.engine.graph import Graph, Node
 from qtool.engine.lower import lower_nodes, must_be_known
-from qtool.engine.memory import BufferLayout, Lender, aligned_bytes, place
+from qtool.engine.memory import BufferLayout, Lender, aligned_bytes, place, without_loan
 from qtool.engine.stage import SessionContext, Timing
 from qtool.engine.steps import Builder, Lowered, Step
 from qtool.engine.view import Value, View
@@ -24,7 +25,7 @@ from qtool.signature import Array
 CACHED_SHAPES = 128
 # From this size for each step that touches it, copying an input or an output costs more than
 # binding those steps again. Measured on an AMD EPYC.
-_DIRECT_BYTES = 1 << 20
+_DIRECT_BYTES = 1 << 21
 
 
 @dataclass(eq=False)
@@ -47,6 +48,7 @@ class _Workspace:
         self.plans: OrderedDict[Hashable, _Plan] = OrderedDict()
         self.direct: dict[int, Array] = {}
         """The bytes of a plan's direct buffers, during a call."""
+        self.results: dict[str, Array] = {}
         self.lenders: defaultdict[str, Lender] = defaultdict(Lender)
 
     def reserve(self, size: int) -> None:
@@ -58,10 +60,16 @@ class _Workspace:
     def open(self, plan: _Plan, values: Mapping[str, Array]) -> None:
         for buffer, name in plan.direct.items():
             if name in plan.lowered.inputs:
-                memory = np.require(values[name], requirements=("C", "A")).ravel().view(np.uint8)
-            else:
-                memory = self.lenders[name].lend(plan.lowered.buffer_bytes[buffer])
-            self.direct[buffer] = memory
+                given = np.require(values[name], requirements=("C", "A"))
+                self.direct[buffer] = given.ravel().view(np.uint8)
+            elif isinstance(view := plan.lowered.outputs[name], View):
+                lent = self.lenders[name].lend(plan.lowered.buffer_bytes[buffer])
+                self.results[name] = view.over(lent)
+                self.direct[buffer] = without_loan(lent)
+
+    def close(self) -> None:
+        self.direct.clear()
+        self.results.clear()
 
 
 class Region:
@@ -94,7 +102,7 @@ class Region:
         try:
             self._run(self._plan(workspace, key, values), workspace, values, timings)
         finally:
-            workspace.direct.clear()
+            workspace.close()
             self._idle.append(workspace)
 
     def lower(self, values: Mapping[str, Array]) -> Lowered:
@@ -135,9 +143,7 @@ class Region:
                 )
         for name, array in plan.outputs:
             values[name] = array.copy()
-        for buffer, name in plan.direct.items():
-            if isinstance(view := plan.lowered.outputs.get(name), View):
-                values[name] = view.over(workspace.direct[buffer])
+        values.update(workspace.results)
         self._context.counter.count(plan.lowered.work)
 
     def _plan(self, workspace: _Workspace, key: Hashable, values: Mapping[str, Array]) -> _Plan:
@@ -167,10 +173,16 @@ class Region:
             return view.over(arena[start : start + lowered.buffer_bytes[view.buffer]])
 
         def kernel_of(step: Step) -> Kernel:
-            kernel = bind_step(backend, step, array_of)
-            if direct.keys().isdisjoint(step.reads + step.writes):
+            bind = partial(bind_step, backend, step, array_of)
+            kernel, moving = bind(), [b for b in step.reads + step.writes if b in direct]
+            if not moving:
                 return kernel
-            return Kernel(kernel.name, lambda: bind_step(backend, step, array_of).run())
+            # An output comes back to one of two places. An input must not be kept alive.
+            kept = 0 if any(plan.direct[b] in lowered.inputs for b in moving) else 2
+            bound_at = lru_cache(kept)(lambda *addresses: bind())
+            return Kernel(
+                kernel.name, lambda: bound_at(*(direct[b].ctypes.data for b in moving)).run()
+            )
 
         plan.kernels = [kernel_of(step) for step in lowered.steps]
         plan.inputs = [(n, array_of(v)) for n, v in lowered.inputs.items() if v.buffer in offsets]

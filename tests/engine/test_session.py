@@ -178,6 +178,9 @@ def test_large_inputs_and_outputs_are_used_in_place_and_stay_the_callers():
     results = [session.run({"x": x})["y"] for x in given]
     for x, y in zip(given, results, strict=True):
         np.testing.assert_array_equal(y, np.r_[np.rint(x * 2) / 2, x])
+    del results, y
+    for x in given:  # into memory that has come back
+        np.testing.assert_array_equal(session.run({"x": x})["y"][2:], x)
 
 
 def test_a_session_does_not_need_its_file_once_it_is_open(tmp_path):

@@ -88,6 +88,8 @@ class Bound:
         step, kernel = part.step, part.bind(self._backend, self._capacity)
         if not any(any(x.has_tokens) for x in (*part.inputs.values(), *part.outputs.values())):
             return kernel
+        if step.kernel == "copy" and step.out.size <= self._capacity:
+            return kernel  # doing all of it is quicker than binding it again
         shape = next(iter(part.outputs)).shape
         if step.kernel == "attention" or next((n for n in shape if n > 1), 1) == self._capacity:
             return self._backend.first_rows(kernel, self._tokens, self._capacity) or part

@@ -150,10 +150,6 @@ class Evaluator {
     }
   }
 
-  QTOOL_NOINLINE static void take_sigmoids(float* values) {
-    for (size_t c = 0; c < kFormulaChunk; c += kBlock) put(values + c, sigmoid(block_at(values + c)));
-  }
-
   QTOOL_NOINLINE void evaluate(const Source* sources, size_t first, size_t end) const {
 #define QTOOL_BLOCKS(statement)                       \
   QTOOL_UNROLL                                        \
@@ -197,15 +193,8 @@ class Evaluator {
           QTOOL_WITH_OPERAND(lower, at_most(y, x[b]));
           case 2 * Instruction::store:
             QTOOL_BLOCKS(put(at, x[b]));
-          case 2 * Instruction::sigmoid: {
-            // Out of line, or its many temporaries would push the running value out of registers.
-            float values[kFormulaChunk];
-            floats = values;
-            QTOOL_UNROLL
-            for (size_t b = 0; b < kChunkBlocks; ++b) put(values + b * kBlock, x[b]);
-            take_sigmoids(values);
-            QTOOL_BLOCKS(x[b] = block_at(at));
-          }
+          case 2 * Instruction::sigmoid:
+            QTOOL_BLOCKS(x[b] = sigmoid(x[b]));
           case 2 * Instruction::load_codes: {
             const uint8_t flip = flip_of(formula_.slots[next->slot].view);
             QTOOL_BLOCKS(x[b] = block_at(bytes + b * kBlock, flip) - all(flip));
