@@ -25,6 +25,15 @@ View dense(Trial& t, Shape shape) {
 
 size_t panels_for(size_t count) { return (count + kCachePanel - 1) / kCachePanel; }
 
+View weight_panels(Trial& t, size_t depth, size_t columns) {
+  const View panels = dense(t, {1, panels_for(columns), depth, kCachePanel});
+  each_place(panels, [&](Place place) {
+    const float weight = t.real(-1, 1);
+    std::memcpy(address(panels, place), &weight, sizeof weight);
+  });
+  return panels;
+}
+
 }  // namespace
 
 void activation(Trial& t) {
@@ -109,12 +118,24 @@ void float_gemm(Trial& t) {
   FloatGemmJob job{};
   job.x = t.reals({1, 1, rows, depth}, 2);
   job.out = t.output(Type::f32, {1, 1, rows, columns});
-  job.panels = dense(t, {1, panels_for(columns), depth, kCachePanel});
-  each_place(job.panels, [&](Place place) {
-    const float weight = t.real(-1, 1);
-    std::memcpy(address(job.panels, place), &weight, sizeof weight);
-  });
+  job.panels = weight_panels(t, depth, columns);
   t.isa.float_gemm(job, t.pool);
+}
+
+void recurrent(Trial& t) {
+  const size_t steps = t.size(5), batch = t.size(5), width = t.size(65);
+  const bool has_cell = t.one_in(2);
+  const size_t columns = (has_cell ? 4 : 3) * width;
+  RecurrentJob job{};
+  job.x = t.reals({1, steps, batch, columns}, 2);
+  job.out = t.output(Type::f32, {1, steps, batch, width});
+  job.first_state = t.reals({1, 1, batch, width}, 1);
+  if (has_cell) job.first_cell = t.reals({1, 1, batch, width}, 1);
+  if (has_cell) job.cell = t.output(Type::f32, {1, 1, batch, width});
+  job.sums = t.output(Type::f32, {1, 1, batch, columns});
+  job.panels = weight_panels(t, width, columns);
+  job.bias = t.floats(columns, -1, 1);
+  t.isa.recurrent(job, t.pool);
 }
 
 void arithmetic(Trial& t) {

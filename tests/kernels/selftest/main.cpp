@@ -38,6 +38,7 @@ const Case kCases[] = {
     {"attention", attention, 30},
     {"cached_attention", cached_attention, 30},
     {"float_gemm", float_gemm, 20},
+    {"recurrent", recurrent, 20},
     {"arithmetic", arithmetic, 30},
     {"pointwise", pointwise, 40},
     {"float_conv", float_conv, 40},

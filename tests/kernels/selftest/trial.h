@@ -102,7 +102,7 @@ void convert(Trial&), planar(Trial&), dynamic_quantize(Trial&), quantize_rows(Tr
 void binary(Trial&), lookup(Trial&);
 void pooling(Trial&), embedding(Trial&);
 void activation(Trial&), layer_norm(Trial&), softmax(Trial&), attention(Trial&);
-void cached_attention(Trial&), float_gemm(Trial&), arithmetic(Trial&);
+void cached_attention(Trial&), float_gemm(Trial&), recurrent(Trial&), arithmetic(Trial&);
 void pointwise(Trial&), float_conv(Trial&);
 
 }  // namespace qtool::selftest
