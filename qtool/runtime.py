@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 
+from qtool import qnn
 from qtool.errors import QtoolError, brief, raise_if_out_of_memory
 from qtool.resources import ALL_CORES, Device, Resources
 from qtool.signature import Array
@@ -54,10 +56,11 @@ class OrtSession:
         options: Any = None,
         optimise: bool = True,
         keep_memory: bool = True,
+        on_npu: bool = False,
     ) -> None:
         """`weights` supplies, from memory, initializers that the model marks as external."""
         self._what = what
-        providers = _providers(resources.device)
+        providers = None if on_npu else _providers(resources.device)
         options = options or ort.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = resources.threads or 0
@@ -68,6 +71,8 @@ class OrtSession:
         # Workers that spin between runs take cores from qtool's own kernels.
         for key, value in {"session.force_spinning_stop": "1", **(config or {})}.items():
             options.add_session_config_entry(key, value)
+        if on_npu:
+            qnn.use_npu(options)
         try:
             for library in resources.op_libraries:
                 options.register_custom_ops_library(str(library))
@@ -75,9 +80,10 @@ class OrtSession:
             if weights:
                 options.add_external_initializers(list(weights), self._weights)
             source = str(model) if isinstance(model, Path) else model
-            self._session = ort.InferenceSession(
-                source, options, providers=providers, enable_fallback=False
-            )
+            with qnn.without_chatter() if on_npu else nullcontext():
+                self._session = ort.InferenceSession(
+                    source, options, providers=providers, enable_fallback=False
+                )
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise_if_out_of_memory(error)
             unknown_operator = "is not a registered function/op" in str(error)
@@ -106,6 +112,11 @@ class OrtSession:
                 "Check that the data suits the model."
             ) from error
         return dict(zip(self.output_names, outputs, strict=True))
+
+    def nodes_on_cpu(self) -> set[str]:
+        """Of a session `on_npu`."""
+        parts = self._session.get_provider_graph_assignment_info()
+        return {node.name for x in parts if x.ep_name.startswith("CPU") for node in x.get_nodes()}
 
     def _run_with_bfloat16(self, feeds: Mapping[str, Array]) -> list[Array]:
         values = {

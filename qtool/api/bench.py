@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 from qtool.api.bench_decoders import PROMPT_TOKENS, SINGLE_TOKENS, Reader, median_speeds, one_round
 from qtool.api.data import open_data_for
 from qtool.api.options import BenchOptions
+from qtool.api.shapes import Sizes, check_names, parse_shapes, usual_shape, with_sizes
 from qtool.data.conform import is_attention_mask
 from qtool.data.options import DataOptions
 from qtool.data.sources import DataSource
@@ -20,7 +21,7 @@ from qtool.engine.decoder import Decoder
 from qtool.engine.decoding.interface import Interface
 from qtool.engine.decoding.outside import OutsideCache, other_inputs
 from qtool.engine.session import Session
-from qtool.errors import QtoolError, suggestion
+from qtool.errors import QtoolError
 from qtool.evaluation.latency import LEAST_CALLS, take_turns
 from qtool.evaluation.runners import Runner, openvino_runner
 from qtool.graph.load import ModelFile, load_model
@@ -30,8 +31,6 @@ from qtool.kernels.cpus import cpu_name
 from qtool.notices import warn
 from qtool.options import gather
 from qtool.signature import Array, Feeds, TensorSpec
-
-_IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 64
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Benchmark:
 
 def bench(models: Sequence[Path], data: DataSource | None = None, **keywords: Any) -> Benchmark:
     options, data_options = gather(keywords, BenchOptions, DataOptions)
-    result, sizes = Benchmark(cpu_name()), _parsed(options.shape)
+    result, sizes = Benchmark(cpu_name()), parse_shapes(options.shape)
     engines = list(options.runtime) or ["onnxruntime", "openvino", "qtool"]
     if not options.runtime and find_spec("openvino") is None:
         engines.remove("openvino")
@@ -88,14 +87,14 @@ def bench(models: Sequence[Path], data: DataSource | None = None, **keywords: An
         _time_decoders(result, models, engines, options)
         return result
     entrants: list[tuple[str, str, float, Runner, Feeds]] = []
-    known: set[str] = set()
+    inputs: list[TensorSpec] = []
     for path in dict.fromkeys(models):
         start = time.perf_counter()
         session = Session.using(options, path, options.backend)
         own_load = time.perf_counter() - start
         result.backend, result.isa, result.threads = session.backend, session.isa, session.threads
         file = load_model(path)
-        known.update(str(n) for spec in file.inputs for n in (spec.name, *(spec.shape or ())))
+        inputs += file.inputs
         feeds = _feeds(file, sizes, options, data, data_options)
         result.inputs[str(path)] = [str(TensorSpec(n, x.dtype, x.shape)) for n, x in feeds.items()]
         session.run(feeds)
@@ -112,8 +111,7 @@ def bench(models: Sequence[Path], data: DataSource | None = None, **keywords: An
                 warn(f"{engine} is left out. {error}")
         if options.profile:
             result.profiles[str(path)] = _profile(session, feeds, options.seconds / 2)
-    for name in sizes.keys() - known:
-        raise QtoolError(f"--shape: no input or axis is called {name!r}.{suggestion(name, known)}")
+    check_names(sizes, inputs)
     rounds = take_turns([entrant[3:] for entrant in entrants], options.seconds)
     for (model, engine, load, _, _), times in zip(entrants, rounds, strict=True):
         low, median, high = np.percentile(times, [25, 50, 75]).tolist()
@@ -202,23 +200,9 @@ def _profile(session: Session, feeds: Feeds, seconds: float) -> list[LayerTime]:
     return rows
 
 
-def _parsed(shapes: Sequence[str]) -> dict[str, list[int]]:
-    sizes = {}
-    for text in shapes:
-        name, _, value = text.rpartition("=")
-        parts = value.lower().replace(",", "x").split("x")
-        if not name or not all(part.strip().isdecimal() and int(part) for part in parts):
-            raise QtoolError(
-                f"Cannot read --shape {text}. Write AXIS=SIZE, like tokens=128, "
-                "or INPUT=SHAPE, like image=1x3x224x224."
-            )
-        sizes[name] = [int(part) for part in parts]
-    return sizes
-
-
 def _feeds(
     file: ModelFile,
-    sizes: Mapping[str, list[int]],
+    sizes: Sizes,
     options: BenchOptions,
     data: DataSource | None,
     data_options: DataOptions,
@@ -232,27 +216,9 @@ def _feeds(
     return next(iter(dataset.batches(batch))).feeds
 
 
-def made_up_feeds(
-    inputs: Sequence[TensorSpec], sizes: Mapping[str, list[int]], batch: int
-) -> Feeds:
-    sizes, random = dict(sizes), np.random.default_rng(0)
-    for spec in inputs:  # a whole shape also fixes its axes wherever else they appear
-        for axis, size in zip(spec.shape or (), sizes.get(spec.name, ()), strict=False):
-            if isinstance(axis, str):
-                sizes.setdefault(axis, [size])
-    return {spec.name: _made_up(spec, _shape_of(spec, sizes, batch), random) for spec in inputs}
-
-
-def _shape_of(spec: TensorSpec, sizes: Mapping[str, list[int]], batch: int) -> list[int]:
-    if spec.name in sizes:
-        return sizes[spec.name]
-    if spec.shape is None:
-        raise QtoolError(f"The input {spec} has no rank. Give --shape {spec.name}=AxBxC or --data.")
-    usual = _IMAGE_SIDE if len(spec.shape) == 4 else _SEQUENCE_LENGTH
-    return [
-        size if isinstance(size, int) else sizes.get(size or "", [usual if axis else batch])[0]
-        for axis, size in enumerate(spec.shape)
-    ]
+def made_up_feeds(inputs: Sequence[TensorSpec], sizes: Sizes, batch: int) -> Feeds:
+    random = np.random.default_rng(0)
+    return {x.name: _made_up(x, usual_shape(x, batch), random) for x in with_sizes(inputs, sizes)}
 
 
 def _made_up(spec: TensorSpec, shape: list[int], random: np.random.Generator) -> Array:

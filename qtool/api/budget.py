@@ -20,6 +20,7 @@ from qtool.graph.load import ModelFile
 from qtool.measure.error import MAX_SQNR_DB
 from qtool.notices import warn
 from qtool.quantization.blocks.planner import BlockPlanner
+from qtool.quantization.npu.planner import NpuPlanner
 from qtool.quantization.plan import Plan
 from qtool.quantization.planner import Decisions, Planner
 from qtool.quantization.search.choices import Cost
@@ -42,6 +43,8 @@ _CALIBRATION_LEAD_DB = 0.5  # ranges and biases were fitted to those samples
 _SQNR_STEP_DB, _METRIC_STEP_DB = 1.0, 3.0
 
 _SIZE_MARGIN = 0.995
+
+AnyPlanner = Planner | BlockPlanner | NpuPlanner
 
 _log = logging.getLogger("qtool")
 
@@ -138,7 +141,7 @@ class BudgetSearch:
     """Tries rungs of the planner's ladder, from the default's upward."""
 
     file: ModelFile
-    planner: Planner | BlockPlanner
+    planner: AnyPlanner
     start: Rung
     limits: Limits
     options: EvalOptions
@@ -254,7 +257,7 @@ class BudgetSearch:
         ]
 
     def _sensitivities(self, dataset: Dataset) -> list[Sensitivity]:
-        if isinstance(self.planner, BlockPlanner):
+        if not isinstance(self.planner, Planner):
             return []
         if len(self.planner.context.layers) > _MOST_SIMULATED and not is_budget(self.demanded):
             return []

@@ -19,6 +19,7 @@ from qtool.errors import QtoolError
 from qtool.files import StrPath, check_output
 from qtool.generation.view import calibrated_graph
 from qtool.graph.load import ModelFile
+from qtool.memory import LARGE_MODEL_BYTES
 from qtool.options import gather
 
 
@@ -47,6 +48,7 @@ def calibrate(
             running,
             share,
             with_correlations=running.weights == "int4",
+            for_npu=not file.generates and file.size_bytes <= LARGE_MODEL_BYTES,
         )
     if shard not in (None, (1, 1)):
         calibration.parts = [replace(part, shard=shard) for part in calibration.parts]

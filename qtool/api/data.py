@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -22,7 +23,7 @@ from qtool.graph.query import is_op
 from qtool.graph.save import open_in_ort, open_reference
 from qtool.resources import Resources
 from qtool.runtime import OrtSession
-from qtool.signature import Feeds
+from qtool.signature import Feeds, TensorSpec
 
 
 def open_data_for(
@@ -34,14 +35,18 @@ def open_data_for(
     with_labels: bool = True,
     split: Literal["train", "val"] = "val",
     known: Conventions | None = None,
+    inputs: Sequence[TensorSpec] | None = None,
 ) -> Dataset:
-    """`known` says how the calibration's data was read, so that this data is read the same way."""
+    """`known` says how the calibration's data was read, so that this data is read the same way.
+
+    `inputs` are the model's with more sizes fixed, for a quantized version that needs those.
+    """
     own = conventions_in(file) | Conventions(features=_feature_names(file))
     prober = _Prober(file, resources.on("cpu"))
     may_impute = not file.op_types.isdisjoint({"Imputer", "IsNaN"})
     return open_dataset(
         source,
-        file.inputs,
+        inputs or file.inputs,
         data_options,
         outputs=file.outputs,
         with_labels=with_labels,

@@ -13,6 +13,7 @@ from qtool.api.data import conventions_in, open_data_for
 from qtool.api.inputs import named_files
 from qtool.api.models import open_for
 from qtool.api.options import ReportOptions
+from qtool.api.shapes import filled_in
 from qtool.calibration.digest import Sketch, is_held_out, overlap_with_record
 from qtool.cluster import passes
 from qtool.data.dataset import Dataset
@@ -66,7 +67,10 @@ def evaluate(
         )
     if running.eval_samples is not None:
         data_options = replace(data_options, samples=running.eval_samples)
-    dataset = open_data_for(reference, data, data_options, running, known=conventions_in(quantized))
+    inputs = filled_in(reference.inputs, {spec.name: spec.shape for spec in quantized.inputs})
+    dataset = open_data_for(
+        reference, data, data_options, running, known=conventions_in(quantized), inputs=inputs
+    )
     named = named_files(data_options, running, gates)
     check_report_paths(outputs.report, [*reference.files, *quantized.files, *dataset.files, *named])
 

@@ -4,8 +4,11 @@ import os
 import platform
 from dataclasses import dataclass
 from importlib import metadata
+from importlib.util import find_spec
 
+from qtool import qnn
 from qtool.errors import QtoolError
+from qtool.evaluation.results import SIMULATOR
 from qtool.kernels import BACKENDS, get_backend, native_problem
 from qtool.kernels.cpus import available_cpus, cpu_name
 from qtool.kernels.native import cpu_features, isa_support
@@ -35,6 +38,8 @@ class Info:
     backend: str
     backends: list[Usability]
     float_runtime: list[Usability]
+    engines: list[Usability]
+    """Those that `--engine` can name beside qtool's own and ONNX Runtime."""
 
 
 def info() -> Info:
@@ -61,7 +66,23 @@ def info() -> Info:
             Usability("onnxruntime", "cpu", True, "cpu"),
             Usability("onnxruntime", "gpu", no_gpu is None, no_gpu or "cuda"),
         ],
+        engines=[_try_openvino(), _try_npu()],
     )
+
+
+def _try_openvino() -> Usability:
+    is_installed = find_spec("openvino") is not None
+    return Usability(
+        "openvino", "cpu", is_installed, "cpu" if is_installed else "pip install openvino"
+    )
+
+
+def _try_npu() -> Usability:
+    try:
+        device = SIMULATOR if qnn.is_simulated() else "npu"
+    except QtoolError as error:
+        return Usability("qnn", "npu", False, str(error))
+    return Usability("qnn", device, True, device)
 
 
 def _try_backend(name: str, device: str) -> Usability:

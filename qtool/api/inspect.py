@@ -6,13 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.api.quantize import preview
+from qtool.api.shapes import usual_shape
 from qtool.api.suggest import Suggestion, image_layout, suggest
 from qtool.data.conform import is_attention_mask
 from qtool.errors import QtoolError
+from qtool.evaluation.metadata import read_metadata
+from qtool.evaluation.npu import placement
 from qtool.evaluation.portability import Finding, portability, saturating_channels
+from qtool.evaluation.results import NpuPlacement
 from qtool.generation.model import open_model
 from qtool.graph import ort_fusion
 from qtool.graph.load import ModelFile, tensors_of
+from qtool.graph.normalise import normalise
+from qtool.graph.npu.form import npu_form
 from qtool.graph.operators import COUNTED_OPS, INTEGER_OPS
 from qtool.graph.passes.flatten import inline_functions
 from qtool.notices import warn
@@ -76,9 +82,12 @@ class Inspection:
     """For a quantized one."""
     portability: list[Finding]
     """Where a quantized one gives the right results."""
+    npu: NpuPlacement | None = None
+    """For the qnn target. A float model is judged in the form that `quantize` would give it."""
 
 
-def inspect(path: Path, resources: Resources = ALL_CORES) -> Inspection:
+def inspect(path: Path, resources: Resources = ALL_CORES, target: str | None = None) -> Inspection:
+    """Without a `target`, a quantized file is checked for the one that it was made for."""
     file = open_model(path)
     needs_feeds = _lacks_batch_axis(file.inputs)
     graphs = (inline_functions(part.model.clone()).graph for part in file.parts)
@@ -100,7 +109,19 @@ def inspect(path: Path, resources: Resources = ALL_CORES) -> Inspection:
         planned=[] if file.is_quantized else _planned(file),
         layers=layers,
         portability=portability(file, saturating) if file.is_quantized else [],
+        npu=_on_npu(file)
+        if (target or read_metadata(file, "qtool.target", str)) == "qnn"
+        else None,
     )
+
+
+def _on_npu(file: ModelFile) -> NpuPlacement:
+    if file.is_quantized:
+        return placement(file.model)
+    plain = file.parts[0]
+    shapes = {spec.name: usual_shape(spec) for spec in plain.inputs if spec.shape is not None}
+    found = placement(npu_form(normalise(plain), shapes).model)
+    return found.model_copy(update={"in_float16": []})
 
 
 def _port(spec: TensorSpec, layout: str = "") -> Port:

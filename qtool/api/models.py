@@ -33,6 +33,7 @@ def _flag_against_blocks(options: QuantizeOptions) -> str:
     flags = {
         f"--activations {options.activations}": options.activations != "auto",
         f"--target {options.target}": not TARGETS[options.target].block_times,
+        "--activation-bits 16": options.activation_bits == "16",
         "--per-tensor": not options.per_channel,
         "--input-type": options.input_type != "float",
         "--output-type": options.output_type != "float",

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qtool import notices
+from qtool.api import npu
 from qtool.api.budget import (
+    AnyPlanner,
     Attempt,
     BudgetSearch,
     Found,
@@ -53,6 +55,8 @@ from qtool.quantization.blocks.parts import Parts
 from qtool.quantization.blocks.planner import BlockPlanner
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit import emit
+from qtool.quantization.npu.context import NpuContext
+from qtool.quantization.npu.planner import NpuPlanner
 from qtool.quantization.options import PlanOptions, QuantizeOptions
 from qtool.quantization.plan import Plan
 from qtool.quantization.planner import Decisions, Planner, check_options, make_plan
@@ -64,6 +68,7 @@ from qtool.quantization.sensitivity.simulation import Simulation
 from qtool.report.build import build_report, planned_coverage
 from qtool.report.gallery import gallery
 from qtool.report.schema import Budget, Report
+from qtool.signature import TensorSpec
 
 if TYPE_CHECKING:
     from qtool.cluster.connection import Cluster
@@ -94,6 +99,7 @@ def quantize(
     own, plan_options, data_options, eval_options, gates, outputs = gather(
         {**options, "report": report}, *groups
     )
+    data, eval_data = (list(x) if isinstance(x, Iterator) else x for x in (data, eval_data))
     request = QuantizeRequest(
         model=model,
         output=Path(output),
@@ -141,16 +147,15 @@ class _Job:
         given = None if request.calibration is None else read_given(request.calibration)
         self.request, self.file = request, _open(request, given)
         self.context = PlanningContext(calibrated_graph(self.file), None, request.options)
-        if self.saved:
+        is_npu = self.context.target.is_npu
+        if self.saved and not is_npu:
             self.saved = self.saved.fitted_to(self.context)
         check_options(self.context)
         if given is not None:
             self.context.calibration = check_given(given, request.calibration, self.file)
-        datasets = open_data(request, self.file, self.context.calibration)
-        self.data, self._scored, self.held_out = datasets
-        self._judged_on = self.held_out or self._scored
-        if self._scored and not self.held_out and (count := request.eval_options.eval_samples):
-            self._judged_on = spread(self._scored, count)
+        datasets = self._open_data()
+        if is_npu:
+            npu.check_request(request, self.file, self.context.calibration)
         self._plan_path = request.plan_options.save_plan
         inputs = input_files(request, self.file, *datasets)
         samples = [*sample_files(*datasets), *filter(None, [request.data_options.labels])]
@@ -170,9 +175,15 @@ class _Job:
                 self.data,
                 request.eval_options,
                 with_correlations=request.options.weights == "int4",
+                for_npu=is_npu,
             )
             self.context.calibration.check_is_varied()
         self._is_unseen = is_unseen(self.held_out, self.data, self.context.calibration)
+        if is_npu and self.context.calibration:
+            fixed = npu.fixed_inputs(request, self.file, self.context.calibration)
+            self.context = npu.for_npu(self.context, fixed)
+            self.saved = self.saved and self.saved.fitted_to(self.context)
+            self._open_data(fixed)
         self.may_search = request.plan_options.search and self.saved is None
         self._parts = (
             Parts(self.file, self.context) if isinstance(self.file, GenerativeModel) else None
@@ -279,11 +290,22 @@ class _Job:
             notices.warn(f"{self._plan_path} was not written, since a gate failed.")
         return report
 
+    def _open_data(self, inputs: Sequence[TensorSpec] | None = None) -> tuple[Dataset | None, ...]:
+        request = self.request
+        datasets = open_data(request, self.file, self.context.calibration, inputs)
+        self.data, self._scored, self.held_out = datasets
+        self._judged_on = self.held_out or self._scored
+        if self._scored and not self.held_out and (count := request.eval_options.eval_samples):
+            self._judged_on = spread(self._scored, count)
+        return datasets
+
     def _limits(self, attempt: Attempt, rung: Rung) -> Limits:
         return limits_of(self.request.gates, attempt, rung, self.planner.whole)
 
-    def _new_planner(self) -> Planner | BlockPlanner:
+    def _new_planner(self) -> AnyPlanner:
         saved = self.saved.overrides if self.saved else None
+        if isinstance(self.context, NpuContext):
+            return NpuPlanner(self.context, saved)
         if self._parts or self.request.options.weights == "int4":
             return BlockPlanner(
                 self.context, saved, self._parts.files_holding if self._parts else None
@@ -308,7 +330,9 @@ class _Job:
 
     def _plan(self, decisions: Decisions) -> Plan:
         plan = self.planner.plan(decisions)
-        is_refined = self.request.options.effort == "high" and isinstance(self.planner, Planner)
+        is_refined = self.request.options.effort == "high" and not isinstance(
+            self.planner, BlockPlanner
+        )
         if not is_refined or self.data is None:
             return plan
         samples, options = spread(self.data, HIGH_EFFORT_SAMPLES), self.request.eval_options

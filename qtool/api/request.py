@@ -1,7 +1,7 @@
 """What `quantize` was asked to do, and the files that it was given."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +24,7 @@ from qtool.evaluation.options import EvalOptions, Gates
 from qtool.files import StrPath
 from qtool.graph.load import ModelFile
 from qtool.quantization.options import PlanOptions, QuantizeOptions
+from qtool.signature import TensorSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,10 @@ class QuantizeRequest:
 
 
 def open_data(
-    request: QuantizeRequest, file: ModelFile, calibration: Calibration | None
+    request: QuantizeRequest,
+    file: ModelFile,
+    calibration: Calibration | None,
+    inputs: Sequence[TensorSpec] | None = None,
 ) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
     """--data to calibrate on, --data to score or search on, and --eval-data.
 
@@ -61,8 +65,9 @@ def open_data(
     known = calibration.conventions if calibration else Conventions()
     data = scored = held_out = None
     if source is not None:
-        source = list(source) if isinstance(source, Iterator) else source
-        opened = partial(open_data_for, file, source, request.data_options, running, split="train")
+        opened = partial(
+            open_data_for, file, source, request.data_options, running, split="train", inputs=inputs
+        )
         data = scored = opened(with_labels=False, known=known)
         known = data.conventions | known
         if request.eval_data is None:
@@ -73,7 +78,9 @@ def open_data(
                 scored = opened(known=known)
     if request.eval_data is not None:
         options = replace(request.data_options, samples=running.eval_samples)
-        held_out = open_data_for(file, request.eval_data, options, running, known=known)
+        held_out = open_data_for(
+            file, request.eval_data, options, running, known=known, inputs=inputs
+        )
     return data, scored, held_out
 
 

@@ -12,7 +12,7 @@ from qtool import progress
 from qtool.calibration.digest import DIGEST_MODULUS, Sketch, feeds_hash, sample_hashes, shortened
 from qtool.calibration.probe import Probe
 from qtool.calibration.record import Calibration, Part
-from qtool.calibration.sites import Site, block_sites, find_sites
+from qtool.calibration.sites import Site, block_sites, find_sites, inner_name, inner_sites
 from qtool.calibration.statistics import TensorStatistics
 from qtool.calibration.tokens import limit_loud_tokens, peaks_name, row_peaks, typical_name
 from qtool.data.dataset import Batch, Dataset
@@ -32,17 +32,32 @@ class Collector:
     """Calibrates one normalised model, on as many data sets as it is given."""
 
     def __init__(
-        self, model: ir.Model, model_sha256: str, resources: Resources, *, generates: bool = False
+        self,
+        model: ir.Model,
+        model_sha256: str,
+        resources: Resources,
+        *,
+        generates: bool = False,
+        for_npu: bool = False,
     ) -> None:
-        layers, self._generates = find_layers(model), generates
+        layers, self._generates, self._for_npu = find_layers(model), generates, for_npu
         sites = block_sites(layers) if generates else find_sites(model, layers)
+        inner = inner_sites(model, layers) if for_npu else {}
         self._sites = {str(value.name): site for value, site in sites.items()}
-        self._new_probe = partial(Probe, model, sites)
+        self._sites |= {inner_name(value.name): site for value, site in inner.items()}
+
+        def new_probes(own: Resources) -> dict[Callable[[str | None], str], Probe]:
+            """By how their tensors are named. Exposing the inner ones changes a float's last bits,
+            so they have a probe of their own, and the other targets' files do not depend on it."""
+            probes = {inner_name: Probe(model, inner, own)} if inner else {}
+            return {str: Probe(model, sites, own), **probes}
+
+        self._new_probes = new_probes
         self._model_sha256, self._threads = model_sha256, resources.threads or available_cpus()
         self._resources = replace(resources, threads=self._threads)
         is_small = resources.device == "cpu" and weight_bytes(model) < _SMALL_MODEL_BYTES
         self._lanes = _LANES if is_small and self._threads % _LANES == 0 else 1
-        self._probe = self._new_probe(replace(resources, threads=self._threads // self._lanes))
+        self._probes = new_probes(replace(resources, threads=self._threads // self._lanes))
 
     def collect(self, dataset: Dataset) -> Calibration:
         calibration = Calibration(self._model_sha256, generative=self._generates)
@@ -58,13 +73,15 @@ class Collector:
                 given = batch if batch.given is None else Batch(batch.given, batch.names)
                 digest = (digest + feeds_hash(given.feeds)) % DIGEST_MODULUS
                 calibration.sketch |= Sketch.of(map(shortened, sample_hashes(given)))
+                if self._for_npu:
+                    calibration.admit_shapes({n: x.shape for n, x in batch.feeds.items()})
                 if len(fills) < 2:
                     fills.add(_fill_of(given))
                 observe = partial(_observe, calibration, batch)
                 running.append(lanes.submit(self._take, batch, observe, counters, [*running]))
                 while len(running) >= (self._lanes if index else 1):
                     if running.popleft().result() > _SMALL_CALL_BYTES and self._lanes > 1:
-                        self._lanes, self._probe = 1, self._new_probe(self._resources)
+                        self._lanes, self._probes = 1, self._new_probes(self._resources)
                 advance(batch.count)
             for last in running:
                 last.result()
@@ -81,7 +98,8 @@ class Collector:
         earlier: list[Future[int]],
     ) -> int:
         """Run one call and, after the earlier ones, count its tensors. Gives their size."""
-        tensors = self._probe.run(batch)
+        found = ((named, probe.run(batch)) for named, probe in self._probes.items())
+        tensors = {named(name): x for named, own in found for name, x in own.items()}
         wait(earlier)
         list(
             counters.map(observe, tensors, map(self._sites.__getitem__, tensors), tensors.values())

@@ -78,6 +78,7 @@ class _Header(BaseModel):
     sensitivities: _Measured = _Measured()
     correlations: dict[str, _CorrelationEntry] = {}
     generative: bool = False
+    shapes: dict[str, tuple[Annotated[int, Field(ge=0, lt=1 << 31)], ...]] = {}
 
 
 def write_calibration(calibration: Calibration, path: Path) -> None:
@@ -109,6 +110,7 @@ def write_calibration(calibration: Calibration, path: Path) -> None:
             for name, entry in sorted(calibration.correlations.entries.items())
         },
         generative=calibration.generative,
+        shapes=dict(sorted(calibration.shapes.items())),
         sensitivities=_Measured(
             samples=measured.samples,
             outputs=measured.outputs,
@@ -240,7 +242,7 @@ def _assemble(header: _Header, arrays: dict[str, Array]) -> Calibration:
         raise ValueError("its shards do not belong together")
     calibration = Calibration(header.model_sha256, parts, generative=header.generative)
     calibration.sketch, calibration.fill = Sketch.from_text(header.sketch), header.fill
-    calibration.conventions, start = header.conventions, 0
+    calibration.conventions, calibration.shapes, start = header.conventions, header.shapes, 0
     if _SENSITIVITIES in arrays:
         calibration.sensitivities = _sensitivities(header.sensitivities, arrays.pop(_SENSITIVITIES))
     for name, entry in header.tensors.items():

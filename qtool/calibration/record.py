@@ -1,9 +1,10 @@
 """A calibration: the statistics of one model's tensors, and where they came from."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 
@@ -40,6 +41,8 @@ class Calibration:
     correlations: Correlations = field(default_factory=Correlations)
     generative: bool = False
     """It is of a generative model as a whole, and serves only weights in blocks."""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The largest sizes of each input. Empty, if the tensors between layers were not observed."""
 
     @property
     def samples(self) -> int:
@@ -85,6 +88,11 @@ class Calibration:
         self.parts = [_total([*self.parts, *other.parts])]
         self._add_samples(other)
 
+    def admit_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for name, shape in shapes.items():
+            pairs = zip_longest(shape, self.shapes.get(name, ()), fillvalue=0)
+            self.shapes[name] = tuple(map(max, pairs))
+
     def warn_of_missing_shards(self) -> None:
         shards = [part.shard for part in self.parts if part.shard]
         if shards:
@@ -103,6 +111,10 @@ class Calibration:
             )
 
     def _add_samples(self, other: "Calibration") -> None:
+        if self.shapes and other.shapes:
+            self.admit_shapes(other.shapes)
+        else:
+            self.shapes = {}
         self.sketch |= other.sketch
         self.sensitivities |= other.sensitivities
         self.correlations |= other.correlations

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qtool.graph.layers import Layer
-from qtool.graph.operators import Role, operator_of
+from qtool.graph.npu.support import keeps_codes
+from qtool.graph.operators import Channels, Role, operator_of
 from qtool.graph.query import is_op, other_input, producer, sole_consumer
 from qtool.graph.roles import clamp_bounds, data_inputs, role_of
 
@@ -69,6 +70,32 @@ def find_sites(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, Site]:
         if isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT:
             sites.setdefault(value, Site())
     return sites
+
+
+def inner_sites(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, Site]:
+    """The tensors that only a target without float operators rounds, beside `find_sites`."""
+    known, products = find_sites(model, layers), {x.node for x in layers if x.bias_add}
+    # Equalisation needs the channels wherever a convolution's scales can go.
+    axes = {x.output: x.channel_axis for x in layers if not x.reads_rows}
+    for node in model.graph:
+        is_kept = operator_of(node).channels is Channels.KEPT and not is_op(
+            node, "HardSigmoid", "Sigmoid"
+        )
+        if is_kept and (source := next((v for v in node.inputs if v in axes), None)):
+            axes[node.outputs[0]] = axes[source]
+    return {
+        value: Site(axes.get(value))
+        for node in model.graph
+        if not (keeps_codes(node) or node in products)
+        for value in node.outputs
+        if value.dtype == ir.DataType.FLOAT and isinstance(value.type, ir.TensorType)
+        if value.name and value not in known and after_clamp(value) is value
+    }
+
+
+def inner_name(name: str | None) -> str:
+    """Under which a calibration keeps what it knows of one of the `inner_sites`."""
+    return f"{name} (between layers)"
 
 
 def block_sites(layers: list[Layer]) -> dict[ir.Value, Site]:

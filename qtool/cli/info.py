@@ -38,6 +38,7 @@ def command(as_json: bool) -> None:
         console.out.print(f"{label + ':':<17}{text}", soft_wrap=True)
     _print_usability("Backend", found.backends)
     _print_usability("Float models", found.float_runtime)
+    _print_usability("Other engines", found.engines)
 
 
 def _print_usability(heading: str, entries: Sequence["Usability"]) -> None:

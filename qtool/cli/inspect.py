@@ -11,10 +11,12 @@ import click
 from qtool.cli import console, options
 from qtool.cli.tables import print_table
 from qtool.errors import some_of
+from qtool.quantization.targets import TARGETS
 from qtool.resources import Resources
 
 if TYPE_CHECKING:
     from qtool.api.inspect import Inspection
+    from qtool.evaluation.results import NpuPlacement
 
 
 @click.command(
@@ -22,20 +24,26 @@ if TYPE_CHECKING:
         "qtool inspect model.onnx",
         "qtool inspect exported/",
         "qtool inspect model.int8.onnx --all-layers",
+        "qtool inspect model.int8.onnx --target qnn",
     )
 )
 @click.argument("model", type=options.PATH)
 @click.option("--all-layers", is_flag=True, help="List every layer, not only a summary.")
+@click.option(
+    "--target",
+    type=click.Choice(list(TARGETS)),
+    help="With qnn, name the nodes that cannot run on Qualcomm's NPU.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 @options.options_from(Resources, only="op_libraries")
-def command(model: Path, all_layers: bool, as_json: bool, **given: Any) -> None:
+def command(model: Path, all_layers: bool, target: str | None, as_json: bool, **given: Any) -> None:
     """Show a model's inputs and size, what runs or would run in int8, and how to quantize it."""
     from qtool.api.inspect import inspect
     from qtool.report.wording import plural, size
 
-    found = inspect(model, Resources(**given))
+    found = inspect(model, Resources(**given), target)
     if as_json:
-        console.print_json(asdict(found))
+        console.print_json(asdict(found) | {"npu": found.npu and found.npu.model_dump()})
         return
     kind = "quantized" if found.is_quantized else "float"
     parameters = plural(found.parameters, "parameter")
@@ -47,9 +55,23 @@ def command(model: Path, all_layers: bool, as_json: bool, **given: Any) -> None:
     print_table(("Output",), (), [(port.text,) for port in found.outputs])
     _paragraph("Operators: " + ", ".join(f"{op} {n}" for op, n in found.operators.items()))
     (_print_layers if found.is_quantized else _print_plan)(found, all_layers)
+    if found.npu:
+        _print_npu(found.npu, found.is_quantized)
     if found.suggestion and found.planned:
         _paragraph(f"Data: {found.suggestion.data} Then run:")
-        console.out.print(f"  {found.suggestion.command}", style="bold", soft_wrap=True)
+        flag = f" --target {target}" * bool(target)
+        console.out.print(f"  {found.suggestion.command}{flag}", style="bold", soft_wrap=True)
+
+
+def _print_npu(found: "NpuPlacement", is_quantized: bool) -> None:
+    from qtool.evaluation.npu import narrowing_sentence
+    from qtool.report.wording import npu_sentences
+
+    lead = "" if is_quantized else "After `qtool quantize --target qnn`: "
+    _paragraph(lead + " ".join(npu_sentences(found)), "bold yellow" if found.fallbacks else "green")
+    _print_reasons("Not on the NPU because", [(x.name, x.reason) for x in found.fallbacks])
+    if found.narrowed:
+        _paragraph(narrowing_sentence(found), "bold yellow")
 
 
 def _paragraph(text: str, style: str | None = None) -> None:

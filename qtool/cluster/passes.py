@@ -59,22 +59,27 @@ def collect(
     shard: range | None = None,
     *,
     with_correlations: bool = False,
+    for_npu: bool = False,
 ) -> Calibration:
     """`model` is the file's `calibrated_graph`. The first shard measures the sensitivities and the
     correlations of them all."""
     calls, generates = calibrated_data(file, dataset, options.on("cpu")), bool(file.generates)
     if cluster is None:
-        total = _collector(file, model, options).collect(calls.subset(shard) if shard else calls)
+        collector = _collector(file, model, options, for_npu)
+        total = collector.collect(calls.subset(shard) if shard else calls)
+        del collector  # its copies of the weights
     else:
         own = dataset if shard is None else dataset.subset(shard)
-        start = partial(_start_calibration, file.opener, own, options)
+        start = partial(_start_calibration, file.opener, own, options, for_npu)
         shares = cluster.spread("Calibrating", start, [file], own)
         total = next(shares)
         for share in shares:
             total.extend(share)
     if shard is None or shard.start == 0:
         resources = options.on("cpu")
-        total.sensitivities = measure_sensitivities(model, calls, resources, generates=generates)
+        total.sensitivities = measure_sensitivities(
+            model, calls, resources, generates=generates, for_npu=for_npu
+        )
         if generates or with_correlations:
             release_memory(file.size_bytes)
             total.correlations = measure_correlations(model, calls, resources)
@@ -116,16 +121,23 @@ def _merged(shares: Iterator[_Sum]) -> _Sum:
     return total
 
 
-def _collector(file: ModelFile, model: ir.Model, options: ClusterOptions) -> Collector:
+def _collector(
+    file: ModelFile, model: ir.Model, options: ClusterOptions, for_npu: bool
+) -> Collector:
     resources = options.on(options.float_device)
-    return Collector(model, file.sha256, resources, generates=bool(file.generates))
+    return Collector(model, file.sha256, resources, generates=bool(file.generates), for_npu=for_npu)
 
 
 def _start_calibration(
-    opener: _Opener, dataset: Dataset, options: ClusterOptions, paths: Sequence[Path], threads: int
+    opener: _Opener,
+    dataset: Dataset,
+    options: ClusterOptions,
+    for_npu: bool,
+    paths: Sequence[Path],
+    threads: int,
 ) -> Callable[[range], Calibration]:
     file, options = opener(paths[0]), replace(options, threads=threads)
-    collector = _collector(file, calibrated_graph(file), options)
+    collector = _collector(file, calibrated_graph(file), options, for_npu)
     calls = calibrated_data(file, dataset, options.on("cpu"))
     return lambda share: collector.collect(calls.subset(share))
 

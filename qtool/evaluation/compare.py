@@ -10,10 +10,13 @@ from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.continuations import with_continuations
 from qtool.evaluation.gates import judge_outputs, worse_runtime
 from qtool.evaluation.latency import race
+from qtool.evaluation.metadata import read_metadata
 from qtool.evaluation.metrics.registry import undefined
+from qtool.evaluation.npu import placement, placement_warnings
 from qtool.evaluation.options import EvalOptions, Gates
 from qtool.evaluation.portability import portability
 from qtool.evaluation.results import (
+    SIMULATOR,
     Coverage,
     DataInfo,
     Latency,
@@ -21,10 +24,12 @@ from qtool.evaluation.results import (
     Measurements,
     ModelInfo,
     Models,
+    NpuPlacement,
     RuntimeResult,
     Scores,
 )
 from qtool.evaluation.runners import (
+    Engine,
     Runner,
     check_pair,
     is_dynamic,
@@ -89,8 +94,10 @@ def compare(
     runtime, run_float = "onnxruntime", comparison.run_float
     if options.engine == "openvino":
         runtime, run_float = "openvino", openvino_runner(comparison.model, options)
-    latency = _timed([run_float, *runners.values()], feeds, runtime, gates)
-    if stock:
+    latency = None
+    if engine.info.isa != SIMULATOR:  # its time says nothing of the device's
+        latency = _timed([run_float, *runners.values()], feeds, runtime, gates)
+    if stock and latency:
         latency = latency.model_copy(update={"onnxruntime_ms": latency.float_ms / stock.speedup})
     judged = runners.get(judged_in, engine.run)
     if quantized.generates == "continuation":
@@ -99,11 +106,12 @@ def compare(
         scores = with_continuations(scores, dataset, run_float, judged)
 
     off_range = sanity.range_warnings(tally.inputs, calibrated, tally.samples)
+    npu = _on_npu(quantized, engine)
     warnings = [
         *filter(None, [sanity.guessing(scores, tally.samples)]),
         *off_range.values(),
         *_runtime_gap(by_runtime),
-        *_hazards(quantized),
+        *_hazards(quantized, npu),
         *_omissions(comparison, tally, scores),
     ]
     if not quantized.is_quantized:
@@ -125,6 +133,7 @@ def compare(
         ),
         engine=engine.info,
         coverage=planned,
+        npu=npu,
         latency=latency,
         collapsed=bool(scores.collapse_signs),
         runtimes={name: _summary(gates, x, tally.samples) for name, x in by_runtime.items()},
@@ -167,12 +176,15 @@ def unmeasured(
     model: ModelFile, quantized: ModelFile, options: EvalOptions, planned: Coverage
 ) -> Measurements:
     """What can be said with no data: the file loads, and has this size."""
+    engine = open_engine(quantized, options)
+    npu = _on_npu(quantized, engine)
     return Measurements(
         models=_models(model, quantized),
         data=DataInfo(measured_on="unmeasured"),
-        engine=open_engine(quantized, options).info,
+        engine=engine.info,
         coverage=planned,
-        warnings=_hazards(quantized),
+        npu=npu,
+        warnings=_hazards(quantized, npu),
     )
 
 
@@ -186,10 +198,16 @@ def _models(reference: ModelFile, quantized: ModelFile) -> Models:
     return Models(float=first, quantized=second)
 
 
-def _hazards(quantized: ModelFile) -> list[str]:
+def _on_npu(quantized: ModelFile, engine: Engine) -> NpuPlacement | None:
+    is_meant = engine.refused is not None or read_metadata(quantized, "qtool.target", str) == "qnn"
+    return placement(quantized.model, engine.refused) if is_meant else None
+
+
+def _hazards(quantized: ModelFile, npu: NpuPlacement | None) -> list[str]:
     """Where the file goes wrong, which no run on this machine need show."""
     findings = (finding for part in quantized.parts for finding in portability(part))
-    return list(dict.fromkeys(finding.text for finding in findings if not finding.is_safe))
+    unsafe = dict.fromkeys(finding.text for finding in findings if not finding.is_safe)
+    return [*unsafe, *(placement_warnings(npu) if npu else ())]
 
 
 def _summary(gates: Gates, scores: Scores, samples: int) -> RuntimeResult:

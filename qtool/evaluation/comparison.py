@@ -7,7 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from qtool import progress
+from qtool import progress, qnn
 from qtool.data.dataset import Batch, Dataset
 from qtool.data.subsets import spread
 from qtool.errors import QtoolError
@@ -51,6 +51,10 @@ class Comparison:
         """With `keep_float_outputs`, later scorings reuse them, up to `KEPT_OUTPUT_BYTES`."""
         self.model, self.dataset = model, dataset
         self.options, self.gates = options or EvalOptions(), gates or Gates()
+        if self.options.engine == "qnn" and qnn.is_simulated() and self.gates.min_speedup:
+            raise QtoolError(
+                "The simulator's time says nothing of the NPU's, so --min-speedup needs a device."
+            )
         self._kept: dict[tuple[int, ...], Outputs] = {}
         self._room = KEPT_OUTPUT_BYTES if keep_float_outputs and not model.generates else 0
         asked = set(map(canonical, (*self.gates.metric_names, *map(str, self.options.metric))))

@@ -73,10 +73,10 @@ class EvalOptions(EngineOptions, ClusterOptions):
         above=0,
         below=1,
     )
-    engine: Runtime = option(
+    engine: Literal[Runtime, "qnn"] = option(
         "qtool",
         "Where the quantized model runs. With qtool it also runs in ONNX Runtime, and the "
-        "worse result is judged.",
+        "worse result is judged. qnn is Qualcomm's NPU, or else its simulator.",
     )
 
     @property

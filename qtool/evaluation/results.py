@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from qtool.quantization.formats import Treatment as Treatment
 
 SCHEMA_VERSION = 1
+SIMULATOR = "simulator"
+"""The `isa` of the qnn engine where there is no device."""
 
 Number = float  # for classes with a field named `float`, which hides the type from annotations
 Interval = tuple[float, float]
@@ -202,6 +204,31 @@ class Latency(Section):
     """Of the quantized model in ONNX Runtime, where `quantized_ms` is of qtool's engine."""
 
 
+class NpuFallback(Section):
+    name: str
+    op_type: str
+    reason: str
+
+
+class NpuPlacement(Section):
+    """What runs on Qualcomm's NPU. QuantizeLinear and DequantizeLinear count as no nodes."""
+
+    nodes: int
+    node_fraction: float
+    mac_fraction: float
+    """The share of the multiply-accumulates that stays on the NPU."""
+    eight_bit_fraction: float
+    """Of the values that are quantized in one call. The others have 16 bits."""
+    fallbacks: list[NpuFallback] = []
+    """The nodes that cannot run there."""
+    in_float16: list[str] = []
+    """The nodes that run there, but not on codes."""
+    narrowed: list[str] = []
+    """The products whose second factor the NPU rounds to 8 bits, though the file has 16."""
+    source: Literal["rules", "library"] = "rules"
+    """From qtool's rules alone, or also from loading the file in Qualcomm's library."""
+
+
 class RuntimeResult(Section):
     """How the quantized model did in one runtime."""
 
@@ -217,11 +244,13 @@ class Measurements(Scores):
     data: DataInfo
     engine: EngineInfo
     coverage: Coverage
+    npu: NpuPlacement | None = None
+    """For a file of `--target qnn`, and with `--engine qnn`."""
     latency: Latency | None = None
     collapsed: bool = False
     """The quantized model has lost most of its use. This fails the `collapse` gate."""
     runtimes: dict[str, RuntimeResult] = {}
-    """Each runtime that ran the quantized model: `qtool`, `onnxruntime` or `openvino`."""
+    """Each runtime that ran the quantized model: `qtool`, `onnxruntime`, `openvino` or `qnn`."""
     judged_in: str | None = None
     """The runtime that `metrics`, `outputs` and the gates describe: the one that did worse."""
     unlike_calibration: list[str] = []

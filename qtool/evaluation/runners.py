@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from qtool import qnn
 from qtool.errors import QtoolError, brief
 from qtool.evaluation.metadata import Interface, InterfaceCodes, read_metadata
 from qtool.evaluation.options import EvalOptions
-from qtool.evaluation.results import Coverage, EngineInfo
+from qtool.evaluation.results import SIMULATOR, Coverage, EngineInfo
 from qtool.generation.model import GenerativeModel
 from qtool.generation.runner import Generator
 from qtool.graph.load import ModelFile
@@ -34,6 +35,8 @@ class Engine:
     """Takes and returns what the float model does, whatever the file's interface."""
     info: EngineInfo
     coverage: Callable[[], Coverage] | None = None
+    refused: set[str] | None = None
+    """On the NPU: the nodes that it left to the CPU."""
 
 
 def is_dynamic(file: ModelFile) -> bool:
@@ -68,6 +71,12 @@ def open_engine(file: ModelFile, options: EvalOptions) -> Engine:
 
 
 def _open_file(file: ModelFile, options: EvalOptions) -> Engine:
+    if options.engine == "qnn":
+        resources, isa = options.on("cpu"), SIMULATOR if qnn.is_simulated() else "device"
+        npu = open_file_in_ort(file, what="the model for the NPU", resources=resources, on_npu=True)
+        info = EngineInfo(name="qnn", backend="htp", isa=isa)
+        runner = _with_seeds(with_float_interface(npu.run, file), file)
+        return Engine(runner, info, refused=npu.nodes_on_cpu())
     if options.engine != "qtool":
         run = (
             openvino_runner(file, options)

@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
+from qtool.graph.npu.rules import NPU_RULES, NpuRule
 from qtool.graph.query import attribute
 
 Sizes = Sequence[int]
@@ -68,6 +69,7 @@ class Operator:
     keeps_interval: bool = False
     """Its result lies between the extremes of its first input."""
     channels: Channels | None = None
+    npu: NpuRule | None = None
 
 
 def _window_macs(node: ir.Node, first: Sizes, second: Sizes, result: Sizes) -> int:
@@ -174,6 +176,7 @@ OPERATORS: dict[str, Operator] = {
     ),
 }
 _UNKNOWN = Operator()
+OPERATORS |= {op: replace(OPERATORS.get(op, _UNKNOWN), npu=x) for op, x in NPU_RULES.items()}
 
 
 def operator_of(node: ir.Node | None) -> Operator:

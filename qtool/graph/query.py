@@ -1,5 +1,6 @@
 """Small questions about nodes and values, for pattern matching."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,23 @@ def sole_consumer(value: ir.Value, *op_types: str) -> ir.Node | None:
 
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
+
+
+def is_static(value: ir.Value | None) -> bool:
+    """Whether all of its sizes are known."""
+    shape = None if value is None else value.shape
+    return shape is not None and all(isinstance(size, int) and size >= 0 for size in shape)
+
+
+def sizes_of(value: ir.Value | None) -> tuple[int, ...]:
+    """Of a value that `is_static`."""
+    assert value is not None
+    assert value.shape is not None
+    return value.shape.numpy()
+
+
+def size_of(value: ir.Value) -> int:
+    return math.prod(sizes_of(value))
 
 
 def scalar(value: ir.Value | None) -> float | None:

@@ -9,6 +9,7 @@ from qtool.graph.query import attribute, input_at, is_constant, is_op, scalar, s
 
 UNBOUNDED = (-math.inf, math.inf)
 
+_GELU_REACH = 5.0  # below minus this, GELU is within 2e-6 of zero
 _SIGMOID_REACH = 9.0  # beyond it, sigmoid is flat and SiLU zero, to well within one code
 
 
@@ -41,20 +42,27 @@ def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
     return None if low is None or high is None else (low, high)
 
 
+def gate_bounds(gate: ir.Node) -> tuple[float, float]:
+    """The interval outside which a Sigmoid, a HardSigmoid or a HardSwish's own gate is flat."""
+    if gate.op_type != "HardSigmoid":
+        reach = 3.0 if gate.op_type == "HardSwish" else _SIGMOID_REACH
+        return -reach, reach
+    slope, offset = attribute(gate, "alpha", 0.2), attribute(gate, "beta", 0.5)
+    return (-offset / slope, (1 - offset) / slope) if slope > 0 else UNBOUNDED
+
+
 def visible_bounds(value: ir.Value) -> tuple[float, float]:
     """The interval outside which a tensor's readers cannot tell values apart."""
     readers = list(value.consumers())
+    if sole_consumer(value, "Gelu", "HardSwish"):
+        return -_GELU_REACH if readers[0].op_type == "Gelu" else -3.0, math.inf
     gate = next((n for n in readers if is_op(n, "Sigmoid", "HardSigmoid", "HardSwish")), None)
     if gate is None or value.is_graph_output():
         return UNBOUNDED
-    low, high = -_SIGMOID_REACH, _SIGMOID_REACH
-    if gate.op_type == "HardSwish":
-        low, high = -3.0, math.inf
-    elif gate.op_type == "HardSigmoid":
-        slope, offset = attribute(gate, "alpha", 0.2), attribute(gate, "beta", 0.5)
-        if slope <= 0 or not 0 <= offset <= 1:
-            return UNBOUNDED
-        low, high = -offset / slope, (1 - offset) / slope
+    low, high = gate_bounds(gate)
+    if not -math.inf < low <= 0 <= high < math.inf:
+        return UNBOUNDED
+    high = math.inf if gate.op_type == "HardSwish" else high
     product = sole_consumer(gate.outputs[0], "Mul")
     if product is not None and set(readers) == {gate, product}:
         return low, math.inf

@@ -28,9 +28,10 @@ class PlanningContext:
     options: QuantizeOptions
     _distributions: dict[str, Distribution] = field(default_factory=dict, init=False)
 
-    @property
+    @cached_property
     def target(self) -> Target:
-        return TARGETS[self.options.target]
+        target = TARGETS[self.options.target]
+        return target.widened() if self.options.activation_bits == "16" else target
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -53,6 +54,8 @@ class PlanningContext:
     def trained_quantizers(self) -> dict[str, Quantizer]:
         """The grids that came with the model, by tensor, in the target's codes."""
         grids, codes = trained_scales(self.model).tensors, self.target.activations
+        if codes.bits != 8:
+            return {}
         found = {name: Quantizer(*grid).retyped(codes.dtype) for name, grid in grids.items()}
         centre = codes.least_code + codes.steps_each_way + 1
         return {n: q for n, q in found.items() if not codes.symmetric or q.zero_point == centre}
@@ -73,6 +76,7 @@ class PlanningContext:
         """With quantized weights, as the target and the options have them beside this input."""
         target = self.target
         weights = target.float_layer_weights if input_format.is_float else target.integer_weights
+        weights = replace(weights, pair_safe=weights.pair_safe and input_format.bits == 8)
         if not (self.options.per_channel and layer.has_output_channels):
             weights = replace(weights, granularity=Granularity.TENSOR)
         return LayerFormats(weights, input_format)

@@ -53,6 +53,11 @@ class Effects:
         guess = 1 / (power.sum() + _TINY) + is_alive / (power * len(power) + _TINY)
         return self._blended(self._found("tensor", value.name, len(power)), guess, power)
 
+    def of_whole(self, value: ir.Value) -> Array:
+        """For a tensor without statistics. Zero, unless it was measured."""
+        found = self._found("tensor", value.name, 1)
+        return np.zeros(self.outputs) if found is None else found[:, 0]
+
     def of_node(self, node: ir.Node) -> Array:
         """For an error as large as the node's result."""
         found = self._found("relative", node.name, 1)

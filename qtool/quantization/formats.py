@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
-Treatment = Literal["static", "dynamic", "weight_only", "float", "int8_blocks", "int4_blocks"]
+Treatment = Literal[
+    "static", "static16", "dynamic", "weight_only", "float", "int8_blocks", "int4_blocks"
+]
 """What reports and plan files call a layer's formats."""
 
 
@@ -50,6 +52,11 @@ class Format:
         return (1 << self.bits) - 1
 
     @property
+    def largest_factor(self) -> int:
+        """In a sum of products. Wider codes are multiplied one byte at a time."""
+        return min(self.steps, 255)
+
+    @property
     def bits(self) -> int:
         return int(self.dtype.lstrip("ufloatin"))
 
@@ -89,5 +96,6 @@ class LayerFormats:
         if self.weights.block:
             return "int4_blocks" if self.weights.bits == 4 else "int8_blocks"
         if self.is_integer:
-            return "static" if self.is_static else "dynamic"
+            static: Treatment = "static16" if self.input.bits == 16 else "static"
+            return static if self.is_static else "dynamic"
         return "float" if self.weights.is_float else "weight_only"

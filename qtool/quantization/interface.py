@@ -43,9 +43,10 @@ def _quantizers(
                 f"The {side} {name!r} was empty or not finite in calibration, so it has no range. "
                 f"Leave out --{side}-type."
             )
-        if name in plan.tensors and name not in plan.restored:
+        tensor = None if name in plan.restored else plan.tensors.get(name)
+        if tensor and tensor.quantizer.bits == 8:
             # The same grid as inside the model, so that nothing is rounded twice.
-            quantizers[name] = plan.tensors[name].quantizer.retyped(dtype)
+            quantizers[name] = tensor.quantizer.retyped(dtype)
         else:
             chosen = covering(full_range(distribution), scores.get(value), distribution)
             quantizers[name] = quantizer_for(*chosen, replace(inner, dtype=dtype))

@@ -20,7 +20,17 @@ class QuantizeOptions(Options):
         "int8", "int4 holds MatMul layers in 4-bit blocks, with 8 bits where that pays."
     )
     target: TargetName = option(
-        "cpu", "cpu is right on any CPU; vnni needs dot-product instructions."
+        "cpu",
+        "cpu is right on any CPU; vnni needs dot-product instructions; qnn is Qualcomm's NPU.",
+    )
+    activation_bits: Literal["auto", "8", "16"] = option(
+        "auto", "auto takes 8 bits, and for --target qnn 16 where they pay.", prepare=str
+    )
+    shape: tuple[str, ...] = option(
+        (),
+        "For --target qnn, fix an axis (tokens=128) or a whole input (image=1x3x224x224). "
+        "Repeatable. Default: the largest in the data.",
+        "NAME=SIZE",
     )
     format: Literal["qdq", "qoperator"] = option(
         "qdq", "QuantizeLinear and DequantizeLinear around layers, or integer operators."

@@ -11,7 +11,7 @@ from qtool.quantization.algorithms.rounding import round_to_nearest, weight_scal
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.formats import LayerFormats
 from qtool.quantization.plan import ChannelMap, Plan, WeightPlan
-from qtool.quantization.selection import is_safe_to_square
+from qtool.quantization.selection import UNSAFE_WEIGHTS, is_safe_to_square
 from qtool.signature import Array
 
 # Smaller tables, as for positions, add their error to every token and save next to nothing.
@@ -50,7 +50,7 @@ def _why_float(context: PlanningContext, weight: Weight, total: int) -> str:
     if weight.tensor.size < max(least, _LEAST_WIDTH * weight.outputs):
         return f"{'a small table' if is_table(weight) else 'few weights'}: int8 would save little"
     is_usable = is_safe_to_square(weight.tensor.numpy())
-    return "" if is_usable else "its weights hold an infinity or NaN, or exceed 1e15"
+    return "" if is_usable else UNSAFE_WEIGHTS
 
 
 def is_table(weight: Weight) -> bool:

@@ -26,6 +26,10 @@ class Quantizer:
         return Quantizer(self.scale, self.zero_point + offset, dtype)
 
     @property
+    def bits(self) -> int:
+        return np.iinfo(self.dtype).bits
+
+    @property
     def bounds(self) -> tuple[float, float]:
         limits = np.iinfo(self.dtype)
         return (limits.min - self.zero_point) * self.scale, (
@@ -90,6 +94,8 @@ class WeightPlan:
     output_map: ChannelMap | None = None
     maps_own_input: bool = False
     """Nothing before the layer could absorb `input_map`, so operators in front of it apply it."""
+    mapped: Quantizer | None = None
+    """Of the result of those operators, on a target that rounds it."""
     rounds_result: bool = True
     """Where the target would have it do so."""
     input: Quantizer | None = None
@@ -128,6 +134,16 @@ class ByteInput:
     """Each channel's code for zero, where a padded Conv needs them and they differ."""
 
 
+@dataclass(frozen=True)
+class Gate:
+    """A Sigmoid or its kin amid rescaled tensors. A Mul in front gives it the original values."""
+
+    channel_map: ChannelMap
+    axis: int
+    restored: Quantizer | None = None
+    """Of that Mul's result."""
+
+
 class Prices(NamedTuple):
     """What as much time, size and integer work as the whole model has is worth, in noise."""
 
@@ -154,6 +170,10 @@ class Plan:
     inputs: dict[str, Quantizer] = field(default_factory=dict)
     outputs: dict[str, Quantizer] = field(default_factory=dict)
     """With `inputs`: the quantized interface, if one was asked for."""
+    operands: dict[Slot, Quantizer] = field(default_factory=dict)
+    """For the NPU: how each node reads each float, constant or not, other than a layer's own."""
+    gates: dict[str, Gate] = field(default_factory=dict)
+    """By node."""
     output_noise: dict[Slot, float] = field(default_factory=dict)
     """What each weight's node alone is predicted to cost the output that it harms most."""
     prices: Prices | None = None

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from qtool.errors import QtoolError
 from qtool.graph.layers import Layer, Weight
+from qtool.notices import warn
 from qtool.quantization.algorithms.byte_inputs import use_byte_inputs
 from qtool.quantization.algorithms.equalisation import equalise
 from qtool.quantization.context import PlanningContext
@@ -32,16 +33,22 @@ from qtool.quantization.sensitivity.simulation import Sensitivity
 def check_options(context: PlanningContext) -> None:
     """Refuse what cannot work, before any slow step."""
     options, target = context.options, context.target
-    for flag, is_set in (
-        ("--format qoperator", options.format == "qoperator"),
-        ("--activations dynamic", options.activations == "dynamic"),
+    is_wide = options.activation_bits == "16"
+    for flag, is_set, is_offered in (
+        ("--format qoperator", options.format == "qoperator", target.integer_operators),
+        ("--activations dynamic", options.activations == "dynamic", target.integer_operators),
+        ("--weights int4", options.weights == "int4", bool(target.block_times)),
     ):
-        if is_set and not target.integer_operators:
+        if is_set and not is_offered:
             raise QtoolError(
                 f"The {options.target} target lacks the operators that {flag} needs. Leave it out."
             )
-    if options.weights == "int4" and not target.block_times:
-        raise QtoolError(f"The {options.target} target has no --weights int4. Leave it out.")
+        if is_set and is_wide:
+            raise QtoolError(f"{flag} has no 16-bit form. Leave it or --activation-bits out.")
+    if is_wide and not target.takes_16_bits:
+        raise QtoolError(f"The {options.target} target has no --activation-bits 16. Leave it out.")
+    if options.shape and not target.is_npu:
+        warn("--shape changes nothing here, since only --target qnn fixes a model's shapes.")
     left_out(context)
 
 
@@ -75,14 +82,14 @@ class Planner:
         select_layers(context, self._start, self._excluded)
         for name, quantizer in context.trained_quantizers.items():
             self._start.tensors[name] = TensorPlan(quantizer, is_result=True)
-        if context.calibration is not None:
+        if context.calibration is not None and context.target.activations.bits == 8:
             use_byte_inputs(context, self._start)
         self._trained = {
             layer.name
             for layer in context.layers
             if context.trained_codes(layer) is not None or layer.input.name in self._start.tensors
         }
-        self._equalise()
+        equalise(context, self.effects, self._start, self._trained)
         self._frozen = {*self._start.byte_inputs, *self._trained}
         if context.options.input_type != "float":
             inputs = context.model.graph.inputs
@@ -167,17 +174,3 @@ class Planner:
         # No layer leaves int8 on a guess.
         is_known = self.effects.is_measured and self.context.input_of(weight) is not None
         return is_known and weight.name not in self._trained
-
-    def _equalise(self) -> None:
-        context, options = self.context, self.context.options
-        rescalable = {
-            node: layer
-            for node, layer in context.layer_at.items()
-            if not self._start[layer].formats.weights.is_float
-            and context.readers_of[layer.value] == 1
-            and layer.has_output_channels
-            and layer.name not in self._trained
-        }
-        # One scale for all of a layer's weights could not absorb its outputs' scales.
-        if context.calibration and options.rescale and options.per_channel:
-            equalise(context, self.effects, self._start, rescalable)

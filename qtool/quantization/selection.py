@@ -23,6 +23,7 @@ Overrides = Mapping[str, tuple[Treatment, str]]
 _LEAST_REPORTED_WEIGHTS = 256
 _BOTH_COMPUTED = "both factors are computed at run time"
 _WITH_ANGLES = ("GroupQueryAttention",)  # its constants are no weights
+UNSAFE_WEIGHTS = "its weights hold an infinity or NaN, or exceed 1e15"
 _UNSEEN = "calibration did not see its input"
 
 
@@ -84,9 +85,8 @@ def _first_formats(
 ) -> tuple[LayerFormats, str]:
     if layer.node in excluded:
         return LayerFormats(), excluded[layer.node]
-    bias = layer.bias()
-    if not all(map(is_safe_to_square, [layer.tensor.numpy(), *([] if bias is None else [bias])])):
-        return LayerFormats(), "its weights hold an infinity or NaN, or exceed 1e15"
+    if not has_safe_weights(layer):
+        return LayerFormats(), UNSAFE_WEIGHTS
     weight_only, dynamic = context.formats(layer), context.formats(layer, context.dynamic)
     if not context.allows(layer, context.target.activations):
         return weight_only, f"ONNX has no integer {layer.node.op_type}"
@@ -145,6 +145,11 @@ def _unsupported(node: ir.Node) -> WeightPlan | None:
     else:
         return None
     return WeightPlan(node.op_type, LayerFormats(), reason, count)
+
+
+def has_safe_weights(layer: Layer) -> bool:
+    bias = layer.bias()
+    return all(map(is_safe_to_square, [layer.tensor.numpy(), *([] if bias is None else [bias])]))
 
 
 def is_safe_to_square(weights: Array) -> bool:

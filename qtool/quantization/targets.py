@@ -7,6 +7,7 @@ from qtool.quantization.formats import FLOAT, Format, Granularity, RangeSource
 
 INT8_WEIGHTS = Format("int8", Granularity.CHANNEL, symmetric=True)
 CALIBRATED = Format("uint8", source=RangeSource.CALIBRATION)
+WIDE = replace(CALIBRATED, dtype="uint16")
 BY_ROW = Format("uint8", Granularity.ROW, RangeSource.RUN)
 BY_CALL = Format("uint8", source=RangeSource.RUN)
 
@@ -67,9 +68,16 @@ class Target:
     """The runtime has QLinearConv, MatMulInteger and their kin."""
     quantizes_results: bool = True
     """A Conv runs in integers only if its result is quantized; its neighbours then can, too."""
+    is_npu: bool = False
+    """It takes fixed shapes, and every operator on codes: see `Operator.npu`."""
+    takes_16_bits: bool = True
     times: Times = Times()
     block_times: Mapping[Format, float] = field(default_factory=dict)
     """The formats of a matrix in blocks, the cheapest first, with the time of each weight."""
+
+    def widened(self) -> "Target":
+        """With 16 bits for every calibrated activation."""
+        return replace(self, inputs=dict.fromkeys(self.inputs, (WIDE,)), activations=WIDE)
 
 
 _ON_CPUS = {
@@ -77,20 +85,26 @@ _ON_CPUS = {
     "Gemm": (CALIBRATED, BY_ROW, BY_CALL),
     "MatMul": (CALIBRATED, BY_ROW, BY_CALL),
 }
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_PAIR_SAFE = replace(INT8_WEIGHTS, pair_safe=True)
 
 TARGETS = {
-    "cpu": Target(
-        inputs=_ON_CPUS,
-        integer_weights=replace(INT8_WEIGHTS, pair_safe=True),
-        block_times=_BLOCK_TIMES,
-    ),
+    "cpu": Target(inputs=_ON_CPUS, integer_weights=_PAIR_SAFE, block_times=_BLOCK_TIMES),
     "vnni": Target(inputs=_ON_CPUS, block_times=_BLOCK_TIMES),
     "tensorrt": Target(
-        inputs=dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), (_SYMMETRIC,)),
+        inputs=dict.fromkeys(_LAYERS, (_SYMMETRIC,)),
         activations=_SYMMETRIC,
         other_weights=FLOAT,
         int32_bias=False,
         integer_operators=False,
         quantizes_results=False,
+        takes_16_bits=False,
+    ),
+    # Pair-safe weights keep the file right on a CPU too, where it is tested or falls back.
+    "qnn": Target(
+        inputs=dict.fromkeys(_LAYERS, (CALIBRATED, WIDE)),
+        integer_weights=_PAIR_SAFE,
+        integer_operators=False,
+        is_npu=True,
     ),
 }

@@ -29,10 +29,13 @@ def advice(report: Report) -> Iterator[str]:
     elif report.collapsed or is_weak or failed.difference(_COST_GATES):
         yield from _for_accuracy(report)
     is_mostly_float = report.coverage.int8_mac_fraction < LOW_INT8_SHARE and role != "unmeasured"
-    if is_mostly_float or failed & {"min-int8-share", "max-size"}:
+    if (is_mostly_float and not report.npu) or failed & {"min-int8-share", "max-size"}:
         yield _step("See which layers stayed float, and why", commands.inspect(report))
     if "min-speedup" in failed:
         yield _step("See where the time goes", commands.profile(report))
+    if report.npu and report.engine.name != "qnn":
+        command = commands.evaluate(report, engine="qnn", eval_samples=8)
+        yield _step("Confirm it on Qualcomm's simulator or NPU", command or "--engine qnn")
     if role != "held_out":
         flag = "--eval-data" if report.command == "quantize" else "--data"
         yield f"Measure it on samples that calibration has not seen, by giving them as `{flag}`."
@@ -62,6 +65,11 @@ def _for_accuracy(report: Report) -> Iterator[str]:
         return
     if made and made.has_blocks:
         yield from _for_blocks(report)
+        return
+    if report.npu and options.get("activation_bits") == "8":
+        yield _requantize(
+            report, "Give 16 bits to the tensors that need them", activation_bits="auto"
+        )
         return
     if options.get("activations") == "dynamic":
         yield _requantize(report, "Keep samples out of each other's ranges", activations="auto")

@@ -74,7 +74,9 @@ def _advised(report: Report) -> Report:
 def planned_coverage(layers: Sequence[PlannedLayer]) -> Coverage:
     total = sum(layer.macs or 0 for layer in layers)
     int8 = sum(
-        layer.macs or 0 for layer in layers if layer.treatment not in ("float", "weight_only")
+        layer.macs or 0
+        for layer in layers
+        if layer.treatment not in ("float", "weight_only", "static16")
     )
     return Coverage(
         int8_mac_fraction=int8 / max(total, 1), int8_macs=int8, total_macs=total, source="plan"
@@ -106,6 +108,8 @@ def _versions(engine: str) -> dict[str, str]:
     libraries = {module.__name__: module.__version__ for module in (numpy, onnx, onnxruntime)}
     if engine == "openvino":
         libraries[engine] = metadata.version(engine)
+    if engine == "qnn":
+        libraries["onnxruntime-qnn"] = metadata.version("onnxruntime-qnn")
     system = f"{platform.system()} {platform.machine()}"
     return {
         "qtool": __version__,

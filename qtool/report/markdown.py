@@ -38,6 +38,7 @@ def render(report: Report) -> str:
         tables.classes(report).first(20),
         tables.layer_costs(report).first(20),
         tables.left_in_float(report).first(20),
+        tables.off_npu(report.npu).first(20),
         tables.moved_layers(report).first(20),
         tables.interface(report),
         tables.changed_samples(report),

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from qtool.errors import some_of
-from qtool.evaluation.results import GateResult, OutputResult
+from qtool.evaluation.results import GateResult, NpuFallback, NpuPlacement, OutputResult
 from qtool.report import wording
 from qtool.report.schema import PlannedLayer, Report
 from qtool.report.wording import Tone, percent, plural, quantity, span
@@ -92,6 +92,9 @@ def metrics(report: Report) -> Table:
         rows.append(("latency", *times, f"{quantity(latency.speedup, 'x')} the speed", ""))
         note = (
             f"Latency is for one call, against float in {wording.runtime(latency.float_runtime)}."
+        )
+        note += " It is the CPU's, and not the NPU's." * bool(
+            report.npu and report.engine.name != "qnn"
         )
     if latency and (stock_ms := latency.onnxruntime_ms) is not None:
         speedup = quantity(latency.float_ms / stock_ms, "x")
@@ -228,6 +231,18 @@ def left_in_float(report: Report, names: int = 12) -> Table:
     return Table("What stayed float", columns, rows)
 
 
+def off_npu(found: NpuPlacement | None, names: int = 12) -> Table:
+    """One row for each reason."""
+    groups: dict[str, list[NpuFallback]] = {}
+    for fallback in found.fallbacks if found else ():
+        groups.setdefault(fallback.reason, []).append(fallback)
+    rows = [
+        (some_of([x.name for x in group], names), reason, f"{len(group):,}")
+        for reason, group in groups.items()
+    ]
+    return Table("Not on the NPU", ("Not on the NPU", "Reason", ">Nodes"), rows)
+
+
 def moved_layers(report: Report) -> Table:
     budget = report.quantization.budget if report.quantization else None
     moved = budget.moved if budget else []
@@ -294,7 +309,9 @@ def plan_sentences(report: Report) -> list[str]:
         counts = Counter(layer.treatment for layer in made.layers).most_common()
         found.append(f"Layers: {', '.join(f'{n} {treatment_name(t)}' for t, n in counts)}.")
     latency = report.latency
-    if latency and (latency.onnxruntime_ms or 0) > latency.float_ms:
+    if report.npu:
+        found += wording.npu_sentences(report.npu)
+    elif latency and (latency.onnxruntime_ms or 0) > latency.float_ms:
         found.append("In ONNX Runtime on this machine, this file is slower than the float model.")
     budget = made.budget if made else None
     if budget and not budget.samples_searched:
@@ -335,6 +352,7 @@ def provenance(report: Report) -> Table:
 
 def treatment_name(treatment: str) -> str:
     names = {"static": "static int8", "dynamic": "dynamic int8", "weight_only": "weight-only"}
+    names["static16"] = "static 16-bit"
     return names.get(treatment, treatment.replace("_", " "))
 
 

@@ -33,6 +33,7 @@ class Summary:
             tables.baseline(report).first(16),
             tables.layer_costs(report).without("Operator", *["Accumulated"] * narrow).first(15),
             tables.left_in_float(report, names=1).without("Operator").first(5),
+            tables.off_npu(report.npu, names=1).first(5),
             tables.moved_layers(report).first(10),
             tables.interface(report),
             tables.gates(report).without("Measures"),

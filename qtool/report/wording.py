@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qtool.errors import printable as printable
+from qtool.errors import some_of
 from qtool.evaluation.gates import COLLAPSE
-from qtool.evaluation.results import GateResult, Interval, Measurements
+from qtool.evaluation.results import SIMULATOR, GateResult, Interval, Measurements, NpuPlacement
 from qtool.report.schema import Report
 
 Tone = Literal["good", "bad", "doubt", "plain"]
@@ -91,13 +92,35 @@ def runtimes_sentence(report: Report) -> str:
 
 def engine(report: Measurements) -> str:
     info = report.engine
+    if info.isa == SIMULATOR:
+        return "Qualcomm's simulator of its NPU"
     if info.name != "qtool":
         return runtime(info.name)
     return f"qtool's {info.backend} backend ({info.isa})"
 
 
+def npu_sentences(found: NpuPlacement) -> list[str]:
+    count = len(found.fallbacks)
+    where = (
+        f"{found.nodes - count:,} of {plural(found.nodes, 'node')} run on the NPU, with "
+        f"{percent(found.mac_fraction)} of the multiply-accumulates"
+        if count
+        else "Every node runs on the NPU"
+    )
+    source = "qtool's rules" if found.source == "rules" else "Qualcomm's library"
+    sentences = [f"{where}, according to {source}."]
+    if found.eight_bit_fraction:
+        sentences.append(
+            f"{percent(found.eight_bit_fraction)} of the activation values have 8 bits."
+        )
+    if found.in_float16:
+        sentences.append(f"In float16 there: {some_of(found.in_float16)}.")
+    return sentences
+
+
 def runtime(name: str) -> str:
     names = {"qtool": "qtool's engine", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+    names["qnn"] = "Qualcomm's NPU"
     return names.get(name, name)
 
 

@@ -28,7 +28,7 @@ from qtool.calibration.gradients.tape import (
 )
 from qtool.calibration.gradients.windows import conv_windows
 from qtool.calibration.sensitivity import Kind, Sensitivities, is_possible
-from qtool.calibration.sites import after_clamp, find_sites
+from qtool.calibration.sites import after_clamp, find_sites, inner_name, inner_sites
 from qtool.calibration.tokens import limit_loud_tokens, row_peaks
 from qtool.data.dataset import Batch, Dataset
 from qtool.errors import QtoolError
@@ -66,13 +66,17 @@ class _Survey:
 
 
 def measure_sensitivities(
-    model: ir.Model, dataset: Dataset, resources: Resources, *, generates: bool = False
+    model: ir.Model,
+    dataset: Dataset,
+    resources: Resources,
+    *,
+    generates: bool = False,
+    for_npu: bool = False,
 ) -> Sensitivities:
     """The result does not depend on the number of threads. With `generates`, the error is KL."""
     try:
-        return _measure(
-            _Measurer(Tape(model, resources, in_stages=generates), generates), dataset, resources
-        )
+        tape = Tape(model, resources, in_stages=generates)
+        return _measure(_Measurer(tape, generates, for_npu), dataset, resources)
     except QtoolError as error:  # the model runs, but not with all of its tensors as outputs
         warn(f"What each layer costs at the outputs is guessed, and not measured. {error}")
         return Sensitivities()
@@ -129,13 +133,14 @@ def _equal_samples(errors: list[float]) -> float:
 
 
 class _Measurer:
-    def __init__(self, tape: Tape, generates: bool) -> None:
+    def __init__(self, tape: Tape, generates: bool, for_npu: bool) -> None:
         self._tape, model, self._generates = tape, tape.model, generates
         layers = find_layers(model)
         self.ends = float_ends(model)
         self.layers = {layer.node: layer for layer in layers if layer.node.graph is model.graph}
         self.others = {weight.node for weight in find_other_weights(model)}
         self._sites = find_sites(model, layers)
+        self._inner = inner_sites(model, layers) if for_npu else {}
         self._results = {after_clamp(x.output): x for x in self.layers.values() if not x.reads_rows}
         self._means: dict[ir.Value, Array] = {}
         self._steps: dict[ir.Value, Array] = {}
@@ -214,6 +219,8 @@ class _Measurer:
         """What is kept for each group of outputs, and what is summed over them."""
         node, rows, pooled = step.node, _Sums(), _Sums()
         for value, g in zip(node.outputs, step.gradients, strict=True):
+            if g is not None and g.size and value in self._inner:
+                rows["tensor", inner_name(value.name)] = _powers(g, self._inner[value].axis)
             if g is not None and g.size and value in self._sites:
                 rows["tensor", str(value.name)] = _powers(g, self._sites[value].axis)
                 if (maker := self._results.get(value)) and value in self._steps:

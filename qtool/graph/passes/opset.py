@@ -14,6 +14,7 @@ from qtool.graph.shapes import infer_shapes, skeleton
 
 PER_AXIS_OPSET = 13
 _RESIZE_WITH_MODES = 11
+_WIDE_OPSET, _WIDE_IR_VERSION = 21, 10
 
 
 def upgrade_opset(editor: Editor) -> None:
@@ -27,6 +28,13 @@ def upgrade_opset(editor: Editor) -> None:
     editor.tidy()
     infer_shapes(model)
     convert_opset(model, PER_AXIS_OPSET)
+
+
+def allow_16_bits(model: ir.Model) -> None:
+    """In place: bring it up to the first operator set whose quantizers take such codes."""
+    if model.opset_imports[""] < _WIDE_OPSET:
+        convert_opset(model, _WIDE_OPSET)
+    model.ir_version = max(model.ir_version, _WIDE_IR_VERSION)
 
 
 def convert_opset(model: ir.Model, target: int) -> None:

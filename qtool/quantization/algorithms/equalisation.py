@@ -1,141 +1,101 @@
 """Cross-layer equalisation: channel scales that one layer's weights hand to the next's.
 
-A positive scale commutes with Relu, pooling and the Add of two tensors that both carry it, so a
-whole residual stream is rescaled at no cost. A Clip at `c` stays as it is: a channel scaled by
+A whole residual stream is rescaled at no cost. A Clip at `c` stays as it is: a channel scaled by
 `s <= 1` is then clipped at `c * s`, which is kept above all that calibration saw there.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.layers import Layer
-from qtool.graph.operators import Role, operator_of
-from qtool.graph.query import attribute, is_constant, is_op, rank
-from qtool.graph.roles import clamp_bounds, role_of
+from qtool.graph.query import is_op, operand
+from qtool.graph.roles import visible_bounds
 from qtool.quantization.algorithms.noise import NoiseModel, ReadingLayer, decibels
+from qtool.quantization.algorithms.streams import Stream, trace
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.effects import Effects
-from qtool.quantization.plan import Plan
+from qtool.quantization.plan import ChannelMap, Gate, Plan
+from qtool.quantization.targets import CALIBRATED
 
-_LEAST_GAIN_DB = 0.5
+LEAST_GAIN_DB = 0.5
 
 
-@dataclass
-class _Stream:
-    """Tensors that must share their scales, with the layers at both ends."""
+@dataclass(frozen=True)
+class OnCodes:
+    """What a target adds on which every operator is quantized."""
 
-    channels: int
-    tensors: dict[ir.Value, None] = field(default_factory=dict)
-    writers: list[Layer] = field(default_factory=list)
-    readers: list[Layer] = field(default_factory=list)
-    ceilings: set[float] = field(default_factory=set)
-    closed: bool = True
+    nodes: Collection[ir.Node] = ()
+    noise_of: Callable[[ir.Value], float] = lambda value: 1.0
+    """Of rounding a tensor, as a share of that with the target's usual codes."""
+    worth: Callable[[ir.Value], float] = lambda value: 0.0
+    """The noise that one more pass over a tensor must save."""
 
 
 def equalise(
     context: PlanningContext,
     effects: Effects,
     plan: Plan,
-    rescalable: Mapping[ir.Node, Layer],
+    trained: Collection[str],
+    on_codes: OnCodes = OnCodes(),
 ) -> None:
-    """`rescalable` are the layers whose weights may change, by node and by bias Add."""
+    """`trained` layers keep their weights."""
+    # One scale for all of a layer's weights could not absorb its outputs' scales.
+    if not (context.calibration and context.options.rescale and context.options.per_channel):
+        return
+    rescalable = {
+        node: layer
+        for node, layer in context.layer_at.items()
+        if not plan[layer].formats.weights.is_float
+        and context.readers_of[layer.value] == 1
+        and layer.has_output_channels
+        and layer.name not in trained
+    }
     seen: set[ir.Value] = set()
     for layer in dict.fromkeys(rescalable.values()):
         if layer.output not in seen:
-            stream = _trace(layer, rescalable)
+            stream = trace(layer, rescalable, on_codes.nodes)
             seen.update(stream.tensors)
-            is_trained = any(value.name in plan.tensors for value in stream.tensors)
-            if stream.closed and not is_trained and stream.readers and len(stream.ceilings) <= 1:
-                _rescale(context, effects, plan, stream)
+            is_trained = any(value.name in context.trained_quantizers for value in stream.tensors)
+            limits = len(stream.ceilings) + bool(stream.gates)
+            if stream.closed and not is_trained and stream.readers and limits <= 1:
+                _rescale(context, effects, plan, stream, on_codes)
 
 
-def _rescale(context: PlanningContext, effects: Effects, plan: Plan, stream: _Stream) -> None:
+def _rescale(
+    context: PlanningContext, effects: Effects, plan: Plan, stream: Stream, on_codes: OnCodes
+) -> None:
     observed = {value: d for value in stream.tensors if (d := context.distribution(value))}
     if not all(map(context.input_of, stream.readers)):
         return
     if any(seen.channels != stream.channels for seen in observed.values()):
         return
     readers = [ReadingLayer.of(layer, effects) for layer in stream.readers]
-    roundings = [(seen, effects.of_tensor(value, seen)) for value, seen in observed.items()]
+    roundings = [
+        (
+            replace(seen, reach=np.clip(seen.reach, *visible_bounds(value))),
+            effects.of_tensor(value, seen) * on_codes.noise_of(value),
+        )
+        for value, seen in observed.items()
+    ]
     model = NoiseModel(roundings, readers, context.target.activations)
     choice = model.best(ceiling=min(stream.ceilings, default=None))
-    if decibels(model.unchanged.noise) - decibels(choice.noise) < _LEAST_GAIN_DB:
+    if stream.gates:  # the factors that restore their inputs are codes too
+        scale = choice.channel_map.scale
+        step = scale.max() / CALIBRATED.steps
+        choice = model.predict(ChannelMap(np.ceil(scale / step - 1e-3).clip(1) * step, 0 * scale))
+    before, channel_map = model.unchanged.noise, choice.channel_map
+    passes = (on_codes.worth(operand(x, 0)) * (1 + is_op(x, "HardSwish")) for x in stream.gates)
+    if decibels(before) - decibels(choice.noise + sum(passes)) < LEAST_GAIN_DB:
         return
-    plan.maps.update((str(value.name), choice.channel_map) for value in stream.tensors)
+    plan.maps.update((str(value.name), channel_map) for value in stream.tensors)
+    plan.gates.update(
+        (str(node.name), Gate(channel_map, axis)) for node, axis in stream.gates.items()
+    )
+    for slot, offsets in stream.offsets.items():
+        plan.constants[slot] = offsets / channel_map.scale.reshape(offsets.shape)
     for layer in stream.writers:
-        plan[layer].output_map = choice.channel_map
+        plan[layer].output_map = channel_map
     for layer in stream.readers:
-        plan[layer].input_map = choice.channel_map
-
-
-def _trace(start: Layer, rescalable: Mapping[ir.Node, Layer]) -> _Stream:
-    stream = _Stream(start.outputs)
-    axes = {start.output: start.channel_axis}
-    pending = [start.output]
-
-    def join(value: ir.Value | None, axis: int) -> None:
-        if value is not None and value not in axes:
-            pending.append(value)
-            axes[value] = axis
-        stream.closed &= value is not None and axes[value] == axis
-
-    while pending:
-        value = pending.pop()
-        axis, maker = axes[value], value.producer()
-        stream.tensors[value] = None
-        stream.closed &= not value.is_graph_output()
-        writer = rescalable.get(maker) if maker else None
-        if writer is not None and writer.output is value:
-            stream.writers.append(writer)
-            stream.closed &= (writer.outputs, writer.channel_axis) == (stream.channels, axis)
-        elif maker is not None and _passes_scales(maker, stream, axis):
-            for source in _carried(maker):
-                join(source, 1 - (rank(source) or 0) if _drops_unit_axes(maker, stream) else axis)
-        else:
-            stream.closed = False
-        for node, index in value.uses():
-            reader = rescalable.get(node)
-            if reader is not None and reader.node is node and index == 0:
-                stream.readers.append(reader)
-                stream.closed &= (reader.inputs, reader.channel_axis) == (stream.channels, axis)
-            elif value in _carried(node) and _passes_scales(node, stream, axis):
-                join(node.outputs[0], -1 if _drops_unit_axes(node, stream) else axis)
-            elif not is_op(node, "Shape"):
-                stream.closed = False
-    return stream
-
-
-def _carried(node: ir.Node) -> list[ir.Value | None]:
-    return list(node.inputs if node.op_type == "Add" else node.inputs[:1])
-
-
-def _passes_scales(node: ir.Node, stream: _Stream, axis: int) -> bool:
-    if is_op(node, "Add"):
-        return not any(map(is_constant, node.inputs))
-    if role_of(node) is Role.CLAMP:
-        low, high = clamp_bounds(node) or (-1, 0)
-        stream.ceilings.update([high] if np.isfinite(high) else [])
-        return low == 0
-    if operator_of(node).pools:
-        return len(node.outputs) == 1 and axis == 1 - (rank(node.inputs[0]) or 0)
-    if is_op(node, "Resize"):
-        return (
-            _channels(node.inputs[0], axis) == _channels(node.outputs[0], axis) == stream.channels
-        )
-    return is_op(node, "LeakyRelu") or _drops_unit_axes(node, stream)
-
-
-def _channels(value: ir.Value | None, axis: int) -> object:
-    return value.shape[axis] if value and value.shape and len(value.shape) >= -axis else None
-
-
-def _drops_unit_axes(node: ir.Node, stream: _Stream) -> bool:
-    """(batch, channels, 1, 1) to (batch, channels), as before a classifier."""
-    source = node.inputs[0] if is_op(node, "Flatten", "Reshape", "Squeeze") else None
-    if source is None or source.shape is None or rank(node.outputs[0]) != 2:
-        return False
-    pooled = list(source.shape[1:]) == [stream.channels, *[1] * (len(source.shape) - 2)]
-    return pooled and attribute(node, "axis", 1) == 1
+        plan[layer].input_map = channel_map

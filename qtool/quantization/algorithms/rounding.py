@@ -58,7 +58,7 @@ def weight_scales(
         pairs = largest_pair_sums(filters).ravel().astype(np.float64)
         scale = np.maximum(scale, pairs / stored.steps_each_way)
     depth = filters.shape[2] * filters.shape[3]
-    largest_input = 0 if input_format.is_float else input_format.steps
+    largest_input = 0 if input_format.is_float else input_format.largest_factor
     if largest_input * stored.steps_each_way * depth > _HALF_ACCUMULATOR:
         # Rounding at most doubles a magnitude.
         largest_sums = 2 * largest_input * np.abs(filters).sum((2, 3)).ravel()

@@ -3,27 +3,47 @@
 import onnx_ir as ir
 
 from qtool.graph.edit import Editor
-from qtool.graph.layers import find_layers, find_other_weights
+from qtool.graph.layers import Layer, Weight, find_layers, find_other_weights
 from qtool.graph.passes.compact import store_compactly
+from qtool.graph.passes.opset import allow_16_bits
 from qtool.graph.shapes import forget_shapes
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.emit.blocks import BlockWriter, standard_layers
 from qtool.quantization.emit.layers import LayerWriter
 from qtool.quantization.emit.metadata import write_metadata
+from qtool.quantization.emit.npu import NpuWriter
 from qtool.quantization.emit.tensors import TensorWriter
 from qtool.quantization.plan import Plan
 
 
 def emit(context: PlanningContext, plan: Plan) -> ir.Model:
-    model = context.model.clone()
+    model, target = context.model.clone(), context.target
     standard = standard_layers(model, plan, context.options.format)
+    if target.activations.bits == 16:
+        allow_16_bits(model)
     editor = Editor(model)
     layers, others = find_layers(model), find_other_weights(model)
-    tensors = TensorWriter(editor, plan, layers, context.target.activations.dtype)
-    writer = LayerWriter(editor, plan, tensors, context.target, context.options.format, others)
+    tensors = TensorWriter(editor, plan, layers, target.activations.dtype)
+    writer = LayerWriter(editor, plan, tensors, target, context.options.format, others)
     tensors.write_constants()
-    tensors.write_int8_nodes()
-    blocks = BlockWriter(editor, plan, tensors, standard)
+    if target.is_npu:
+        NpuWriter(editor, plan, tensors).write(layers, writer)
+    else:
+        tensors.write_int8_nodes()
+        _write_weights(plan, layers, others, writer, BlockWriter(editor, plan, tensors, standard))
+        tensors.publish_results()
+        tensors.keep_from_fusing()
+    tensors.write_interface()
+    editor.tidy()
+    store_compactly(editor)
+    forget_shapes(model)
+    write_metadata(model, context, plan)
+    return model
+
+
+def _write_weights(
+    plan: Plan, layers: list[Layer], others: list[Weight], writer: LayerWriter, blocks: BlockWriter
+) -> None:
     blocks.write_layers([layer for layer in layers if plan[layer].formats.weights.block])
     for layer in (layer for layer in layers if not plan[layer].formats.weights.block):
         if plan[layer].weights:
@@ -35,9 +55,3 @@ def emit(context: PlanningContext, plan: Plan) -> ir.Model:
             blocks.write_lookup(weight)
         elif plan[weight].weights:
             writer.write_other_weight(weight)
-    tensors.finish()
-    editor.tidy()
-    store_compactly(editor)
-    forget_shapes(model)
-    write_metadata(model, context, plan)
-    return model

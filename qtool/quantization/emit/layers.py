@@ -40,7 +40,7 @@ class LayerWriter:
         result = tensors.result_codes(layer)
         formats = layer_plan.formats
         if not formats.is_integer:
-            self._write_qdq(layer, layer_plan, tensors.layer_input(layer))
+            self.write_qdq(layer, tensors.layer_input(layer))
             return
         if formats.is_by_row:
             self._write_by_row(layer, layer_plan)
@@ -54,7 +54,13 @@ class LayerWriter:
         elif self._is_qoperator and result is not None:
             self._write_qlinear_conv(layer, layer_plan, source, result)
         else:
-            self._write_qdq(layer, layer_plan, tensors.dequantize(source, layer.node))
+            self.write_qdq(layer, tensors.dequantize(source, layer.node))
+
+    def write_qdq(self, layer: Layer, source: ir.Value) -> None:
+        """The layer stays a float operator, and reads `source`."""
+        layer.node.replace_input_with(0, source)
+        layer.node.replace_input_with(layer.index, self._real_weights(layer, self._plan[layer]))
+        self._write_bias(layer, self._plan[layer])
 
     def write_rescaled_floats(self, layer: Layer) -> None:
         """A float layer among layers whose channels are rescaled."""
@@ -95,11 +101,6 @@ class LayerWriter:
         scale = self._once(weights, f"steps_{weight.output_axis}", weight.name, steps)
         wide = self._editor.add(codes, "Cast", [codes], f"{name}_cast", to=_FLOAT)
         return self._editor.add(codes, "Mul", [wide, scale], name)
-
-    def _write_qdq(self, layer: Layer, layer_plan: WeightPlan, source: ir.Value) -> None:
-        layer.node.replace_input_with(0, source)
-        layer.node.replace_input_with(layer.index, self._real_weights(layer, layer_plan))
-        self._write_bias(layer, layer_plan)
 
     def _write_bias(self, layer: Layer, layer_plan: WeightPlan) -> None:
         editor, node, bias = self._editor, layer.node, layer_plan.bias
@@ -250,7 +251,7 @@ class LayerWriter:
         scale = np.float32(layer_plan.input.scale) * layer_plan.weights.scale
         codes = np.rint(layer_plan.bias / scale.astype(np.float64))
         sizes = np.abs(layer_plan.weights.codes).sum((2, 3), dtype=np.int64).ravel()
-        products = layer_plan.formats.input.steps * sizes
+        products = layer_plan.formats.input.largest_factor * sizes
         assert (np.abs(codes) + products < 2**31).all(), f"{layer.name} could overflow int32"
         name, constant = f"{layer.name}_bias", self._editor.constant
         return Codes(

@@ -58,9 +58,10 @@ def write_metadata(model: ir.Model, context: PlanningContext, plan: Plan) -> Non
     for key, content in {
         "qtool.calibration": _describe_calibration(context),
         "qtool.plan": layers,
+        "qtool.target": context.options.target if context.target.is_npu else None,
         "qtool.input_ranges": ranges,
         "qtool.interface": interface if plan.inputs or plan.outputs else None,
-        _MAPS_KEY: _describe_maps(context, plan),
+        _MAPS_KEY: None if context.target.is_npu else _describe_maps(context, plan),
     }.items():
         if content:
             model.metadata_props[key] = json.dumps(content, separators=(",", ":"))

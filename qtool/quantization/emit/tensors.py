@@ -14,6 +14,7 @@ from qtool.graph.query import attribute, is_op, operand, producer
 from qtool.graph.roles import clamp_bounds, data_inputs, role_of
 from qtool.quantization.plan import ByteInput, ChannelMap, Plan, Quantizer
 from qtool.quantization.rows import LEAST_STEP, steps_per_unit
+from qtool.quantization.targets import WIDE
 from qtool.signature import Array
 
 _AXES_AS_INPUT_OPSET = 18
@@ -176,13 +177,27 @@ class TensorWriter:
             del node.attributes["pads"]
         return Codes(values, *self.parameters(quantizer, source.source))
 
-    def finish(self) -> None:
-        """Hand dequantized results to their float readers, and give the model its interface."""
+    def publish_results(self) -> None:
+        """Hand dequantized results to their float readers."""
         for name, tensor in self._plan.tensors.items():
             if tensor.is_result:
                 self._publish_result(name, tensor.quantizer)
+
+    def keep_from_fusing(self) -> None:
+        """A runtime fuses whatever it finds between two quantizers, even where it gets it wrong.
+
+        ONNX Runtime even rounds a float layer's weights there, with one scale for them all.
+        """
         for node in self.nodes.values():
-            self._keep_from_fusing(node)
+            operator = operator_of(node)
+            is_misfused = operator.role is Role.COMPUTE and not operator.applies(node)
+            if is_misfused or (node.name in self._float_layers and _is_between_quantizers(node)):
+                source = operand(node, 0)
+                node.replace_input_with(
+                    0, self._editor.add(node, "Sum", [source], f"{source.name}_unfused")
+                )
+
+    def write_interface(self) -> None:
         for name, quantizer in self._plan.inputs.items():
             self._quantize_input(self._values[name], quantizer)
         for value in list(self._editor.model.graph.outputs):
@@ -220,19 +235,6 @@ class TensorWriter:
                 result = self.per_channel(value, "Add", result, rescaled.shift, axis, "shifted")
         self._editor.move_readers(value, result, keep=[quantize] if quantize else [])
 
-    def _keep_from_fusing(self, node: ir.Node) -> None:
-        """A runtime fuses whatever it finds between two quantizers, even where it gets it wrong.
-
-        ONNX Runtime even rounds a float layer's weights there, with one scale for them all.
-        """
-        operator = operator_of(node)
-        is_misfused = operator.role is Role.COMPUTE and not operator.applies(node)
-        if is_misfused or (node.name in self._float_layers and _is_between_quantizers(node)):
-            source = operand(node, 0)
-            node.replace_input_with(
-                0, self._editor.add(node, "Sum", [source], f"{source.name}_unfused")
-            )
-
     def _quantize_input(self, value: ir.Value, quantizer: Quantizer) -> None:
         readers, parameters = list(value.uses()), self.parameters(quantizer, str(value.name))
         real = self.dequantize(Codes(value, *parameters), value)
@@ -250,7 +252,7 @@ class TensorWriter:
             codes = operand(maker, 0)
         else:
             source = value
-            if maker is None and quantizer.dtype != self._activation_type:
+            if maker is None and quantizer.dtype != self._activation_type != WIDE.dtype:
                 # ONNX Runtime fuses a layer only if its input and result have one type.
                 inner = self.quantize(value, quantizer.retyped(self._activation_type))
                 source = self.dequantize(inner, value)

@@ -7,7 +7,7 @@ work and bytes get prices of their own, which rise until their limits hold.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +21,7 @@ _RUNGS_PER_DECADE = 8
 _PRICES = 10 ** (np.arange(6 * _RUNGS_PER_DECADE, -9 * _RUNGS_PER_DECADE, -1) / _RUNGS_PER_DECADE)
 # What all of a model's int8 bytes and all of its integer work are worth, in times its time.
 _USUAL_WORTH = Cost(1.0, 0.5, 0.4)
+USUAL_PRICES = np.outer(_PRICES, _USUAL_WORTH)
 _MOST_DOUBLINGS, _BISECTIONS = 48, 9
 _FORBIDDEN = 1e200
 
@@ -40,6 +41,14 @@ class Rung:
     @property
     def price_paid(self) -> float:
         return float(np.dot(self.cost, _USUAL_WORTH))
+
+
+class AnyLadder(Protocol):
+    whole: Cost
+
+    def rungs(self, most_bytes: float, most_float_macs: float) -> list[Rung]: ...
+
+    def noise_of(self, rung: Rung) -> Array: ...
 
 
 def chosen(groups: Sequence[Group], rung: Rung) -> Iterator[tuple[Group, Reading, list[Choice]]]:
@@ -68,7 +77,7 @@ class Ladder:
 
     def rungs(self, most_bytes: float, most_float_macs: float) -> list[Rung]:
         """Each is quieter than the last. A limit below the cheapest plan's cost counts as that."""
-        prices = np.outer(_PRICES, _USUAL_WORTH)
+        prices = USUAL_PRICES.copy()
         least = self._solve(prices[:1])[1][0]
         limits = np.maximum(Cost(np.inf, most_bytes, most_float_macs), least) + 1e-9
         for column in (2, 1, 2):

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from qtool.quantization.search.ladder import Ladder, Rung
+from qtool.quantization.search.ladder import AnyLadder, Rung
 
 AIMED_SQNR_DB = 20.0
 _OPTIMISM_DB = 3.0  # the predictions leave out clipping, and the rarest samples
@@ -32,13 +32,13 @@ class Limits:
     def hold_for(self, rung: Rung) -> bool:
         return rung.cost.bytes <= self.bytes and rung.cost.float_macs <= self.float_macs
 
-    def ladders(self, ladder: Ladder) -> Iterator[list[Rung]]:
+    def ladders(self, ladder: AnyLadder) -> Iterator[list[Rung]]:
         """The rungs that keep half of the work in integers, and then all within the limits."""
         for share in dict.fromkeys((min(self.float_macs, 0.5), self.float_macs)):
             yield ladder.rungs(min(self.bytes, _MOST_BYTES), share)
 
 
-def default_rung(ladder: Ladder, limits: Limits, *, is_measured: bool) -> Rung:
+def default_rung(ladder: AnyLadder, limits: Limits, *, is_measured: bool) -> Rung:
     """Takes what gains much for little, and then goes on to the aim if that can be reached."""
     most_bytes = min(limits.bytes, max(_USUAL_BYTES, _FREE_BYTES / ladder.whole.bytes))
     usual = ladder.rungs(most_bytes, min(limits.float_macs, _USUAL_FLOAT_MACS))
@@ -51,6 +51,11 @@ def default_rung(ladder: Ladder, limits: Limits, *, is_measured: bool) -> Rung:
             if rung.noise.sum() <= best.noise.sum() and rung.noise.max() <= 10 ** (-aim_db / 10):
                 return rung
     return best
+
+
+def price_of_time(noise: float) -> float:
+    """The noise that the default would give for all of a model's time, if it had this much."""
+    return 2 * noise / (_WORTH_OF_ERROR * float(np.sqrt(max(noise, _DOUBTED_NOISE))))
 
 
 def _doubting_merit(noise: float) -> float:

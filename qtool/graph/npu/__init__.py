@@ -1,0 +1,1 @@
+"""What Qualcomm's NPU can run, and the rewrites that bring a model into that form."""

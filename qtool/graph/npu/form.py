@@ -1,0 +1,39 @@
+"""A normalised model in the form that is quantized for the NPU. It computes the same floats."""
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from qtool.graph.edit import Editor
+from qtool.graph.npu.composites import fuse_curves, fuse_norms
+from qtool.graph.npu.respellings import matmuls_to_gemms, respell_operators
+from qtool.graph.npu.static_shapes import Shapes, fix_shapes, infer_all_shapes
+from qtool.graph.passes.identities import remove_identities
+from qtool.graph.passes.opset import allow_16_bits
+from qtool.graph.passes.trained_scales import trained_scales
+
+
+class NpuForm(NamedTuple):
+    model: ir.Model
+    twins: dict[str, str]
+    """Each new tensor that holds the rows of an old one, with that one's name."""
+
+
+def npu_form(normalised: ir.Model, shapes: Shapes) -> NpuForm:
+    """A tensor that keeps its name keeps its values, so a calibration still describes it."""
+    model = normalised.clone()
+    fix_shapes(model, shapes)
+    allow_16_bits(model)
+    model.meta["trained_scales"] = trained_scales(normalised)
+    notes = {node.name: node.meta for node in normalised.graph}
+    for node in model.graph:
+        node.meta.update(notes.get(node.name, {}))
+    editor = Editor(model)
+    for rewrite in (respell_operators, remove_identities, fuse_norms, fuse_curves):
+        infer_all_shapes(model)
+        rewrite(editor)
+        editor.tidy()
+    twins = matmuls_to_gemms(editor)
+    editor.tidy()
+    infer_all_shapes(model)
+    return NpuForm(model, twins)

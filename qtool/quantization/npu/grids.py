@@ -1,0 +1,190 @@
+"""The quantizer of each tensor at either width, and what rounding to 8 bits costs the outputs."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from qtool.graph.npu.support import operands_of
+from qtool.graph.operators import Role, operator_of
+from qtool.graph.query import constant, is_op, operand, producer
+from qtool.graph.roles import UNBOUNDED, clamp_bounds, gate_bounds, role_of, visible_bounds
+from qtool.quantization.distribution import Distribution
+from qtool.quantization.effects import Effects
+from qtool.quantization.formats import Format
+from qtool.quantization.npu.context import NpuContext
+from qtool.quantization.npu.units import Reading, Unit
+from qtool.quantization.plan import ChannelMap, Plan, Quantizer
+from qtool.quantization.ranges import Range, choose_range, covering, full_range, quantizer_for
+from qtool.quantization.search.results import channel_ends, range_of
+from qtool.quantization.targets import CALIBRATED, WIDE
+from qtool.signature import Array
+
+FORMATS = {8: CALIBRATED, 16: WIDE}
+_HEADROOM = 2.0  # one of 16 bits goes to values that calibration did not see
+_SIGMOID_SLOPE = 0.2  # where most of its inputs lie
+WIDE_NOISE = (_HEADROOM * CALIBRATED.steps / WIDE.steps) ** 2
+"""As a share of the noise of 8 bits."""
+
+
+def quantizer_of_constant(values: Array, bits: int) -> Quantizer:
+    return quantizer_for(float(values.min()), float(values.max()), FORMATS[bits])
+
+
+def rounded(values: Array, quantizer: Quantizer) -> Array:
+    steps = np.rint(np.clip(values, *quantizer.bounds, dtype=np.float64) / quantizer.scale)
+    return np.asarray(steps * quantizer.scale, np.float32)
+
+
+def with_room(seen: Distribution) -> Range:
+    low, high = full_range(seen)
+    return _HEADROOM * low, _HEADROOM * high
+
+
+class Grids:
+    """For the tensors as `plan` has rescaled them."""
+
+    def __init__(self, context: NpuContext, effects: Effects, plan: Plan) -> None:
+        self._context, self._effects, self._plan = context, effects, plan
+        self._found: dict[tuple[ir.Value, int], Quantizer] = {}
+
+    def of_tensor(self, unit: Unit, value: ir.Value, bits: int) -> Quantizer:
+        """One of the unit's tensors, if the unit has this width."""
+        assert unit.rounded is not None
+        own = self._quantizer(unit.rounded, bits, unit)
+        return replace(own, scale=float(np.float32(own.scale * unit.tensors[value])))
+
+    def converted(self, reading: Reading, held: Quantizer, bits: int) -> Quantizer:
+        """What the reader takes, if the source's codes are `held` at another width."""
+        if bits > held.bits:  # nothing is rounded again
+            finer = 1 << (bits - held.bits)
+            return Quantizer(held.scale / finer, held.zero_point * finer, FORMATS[bits].dtype)
+        if reading.value in self._context.mask_ranges or self._context.distribution(reading.value):
+            return self._quantizer(reading.value, bits, None)
+        return self.of_tensor(reading.source, reading.value, bits)
+
+    def before_gate(self, gate: ir.Node, bits: int) -> Quantizer:
+        """For its restored input. It spans all that the gate can tell apart."""
+        low, high = gate_bounds(gate)
+        slack = (high - low) / FORMATS[bits].steps
+        return quantizer_for(low - slack, high + slack, FORMATS[bits])
+
+    def noise_of_unit(self, unit: Unit) -> Array:
+        """If it has 8 bits: that of its result, and of its constants."""
+        noise, value = np.zeros(self._effects.outputs), unit.rounded
+        if value is None:
+            return noise
+        step = self._quantizer(value, 8, unit).scale
+        weight, power = self._weight(value)
+        noise += weight * step**2 / 12
+        if unit.node and is_op(unit.node, "Sigmoid") and unit.node.name in self._plan.gates:
+            noise += weight * (_SIGMOID_SLOPE * self.before_gate(unit.node, 8).scale) ** 2 / 12
+        if unit.node and unit.node not in self._context.layer_at and unit.table is None:
+            for x in (x for v in operands_of(unit.node).values() if (x := constant(v)) is not None):
+                errors = np.square(rounded(x, quantizer_of_constant(x, 8)) - x, dtype=np.float64)
+                if is_op(unit.node, "Mul", "Div"):
+                    noise += weight * power * errors.mean() / max(np.square(x).mean(), 1e-30)
+                elif is_op(unit.node, "Add", "Sub"):
+                    noise += weight * errors.mean()
+        return noise
+
+    def noise_of_reading(self, reading: Reading) -> Array | None:
+        """If this reader alone rounds the tensor to 8 bits. Only a layer's is measured."""
+        layer = self._context.layer_at.get(reading.reader.node) if reading.reader.node else None
+        seen = self._context.input_of(layer) if layer else None
+        if layer is None or seen is None:
+            return None
+        held = seen.rescaled_by(self._plan[layer].input_map)
+        shares = held.nonzero * _scale_of(held.channel_map) ** 2
+        step = self._quantizer(layer.input, 8, None).scale
+        noise: Array = self._effects.of_layer(layer).input @ shares * step**2 / 12
+        return noise
+
+    def _weight(self, value: ir.Value) -> tuple[Array, float]:
+        """What an error of power 1 in the tensor as it is held costs, and the tensor's power."""
+        context = self._context
+        seen = context.distribution(value)
+        if value in context.mask_ranges:
+            # A mask alone has two values, which any width holds.
+            is_score = any(is_op(node, "Softmax") for node in value.consumers())
+            return self._effects.of_whole(value) * is_score, 1
+        if seen is None:
+            return np.zeros(self._effects.outputs), 1
+        held = seen.rescaled_by(self._plan.maps.get(str(value.name)))
+        shares = held.nonzero * _scale_of(held.channel_map) ** 2
+        effect = self._effects.of_tensor(value, seen) @ shares
+        return effect * self._coherence(value), float(held.power.mean())
+
+    def _coherence(self, value: ir.Value) -> float:
+        """That of the last layer before it, since only layers have theirs measured."""
+        while node := value.producer():
+            if layer := self._context.layer_at.get(node):
+                return self._effects.of_layer(layer).result_coherence
+            if (earlier := next((v for v in node.inputs if v and v.producer()), None)) is None:
+                break
+            value = earlier
+        readers = filter(None, map(self._context.layer_at.get, value.consumers()))
+        return max((self._effects.of_layer(x).result_coherence for x in readers), default=1.0)
+
+    def _quantizer(self, value: ir.Value, bits: int, unit: Unit | None) -> Quantizer:
+        if (value, bits) not in self._found:
+            self._found[value, bits] = self._new_quantizer(value, FORMATS[bits], unit)
+        return self._found[value, bits]
+
+    def _new_quantizer(self, value: ir.Value, codes: Format, unit: Unit | None) -> Quantizer:
+        context, maker = self._context, value.producer()
+        rule = operator_of(maker).npu
+        if unit and unit.table is not None:
+            return quantizer_of_constant(unit.table, codes.bits)
+        if codes.bits == 8 and (trained := context.trained_quantizers.get(str(value.name))):
+            return trained
+        if rule and rule.fixed_range:
+            low, high = rule.fixed_range
+            step = (high - low) / (codes.steps + 1)
+            return Quantizer(step, round(-low / step), codes.dtype)
+        if value in context.mask_ranges:
+            return quantizer_for(*context.mask_ranges[value], codes)
+        observed = context.observed(value)
+        held = context.rescaled(observed, self._plan)
+        assert held is not None
+        low, high = full_range(held)
+        cast = producer(observed, "Cast")
+        source = operand(cast, 0).dtype if cast else None
+        if source and not source.is_floating_point() and high - low <= codes.steps:
+            return Quantizer(1.0, round(-low), codes.dtype)
+        visible = visible_bounds(value)
+        if held.channel_map and (seen := context.distribution(observed)) and visible != UNBOUNDED:
+            low, high = visible = range_of(channel_ends(context, value, seen), held.channel_map)
+            visible = low, (high if np.isfinite(visible_bounds(value)[1]) else np.inf)
+        is_clamp = maker is not None and role_of(maker) is Role.CLAMP
+        clamp = (clamp_bounds(maker) if maker and is_clamp else None) or UNBOUNDED
+        tensors = unit.tensors if unit else [value]
+        if context.options.method != "auto" or (codes.bits == 8 and not _is_handed_out(tensors)):
+            importance = self._importance(observed, held)
+            low, high = choose_range(
+                held, codes, context.options, importance=importance, bounds=visible
+            )
+        elif codes.bits == 16:
+            low, high = with_room(held)
+        low, high = covering((low, high), context.score_ranges.get(value), held)
+        # The end codes must lie past the bounds, where the readers are flat.
+        slack = (min(high, visible[1]) - max(low, visible[0])) / codes.steps / 2
+        low = visible[0] - slack if low <= visible[0] else low
+        high = visible[1] + slack if high >= visible[1] else high
+        return quantizer_for(max(low, clamp[0]), min(high, clamp[1]), codes)
+
+    def _importance(self, value: ir.Value, held: Distribution) -> Array | None:
+        seen = self._context.distribution(value)
+        assert seen is not None
+        weights = self._effects.of_tensor(value, seen).sum(0) * _scale_of(held.channel_map) ** 2
+        return weights / weights.max() if weights.any() else None
+
+
+def _scale_of(channel_map: ChannelMap | None) -> Array:
+    return np.ones(()) if channel_map is None else channel_map.scale.astype(np.float64)
+
+
+def _is_handed_out(tensors: Iterable[ir.Value]) -> bool:
+    """Rare large values, such as a detector's few confident scores, are what counts there."""
+    return any(value.is_graph_output() for value in tensors)
