@@ -23,7 +23,7 @@ from qtool.errors import QtoolError
 from qtool.evaluation.compare import compare
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.layers.analysis import LayerAnalysis
-from qtool.evaluation.metadata import Interface, read_metadata
+from qtool.evaluation.metadata import Interface, read_metadata, target_of
 from qtool.evaluation.options import EvalOptions, Gates, LayerOptions
 from qtool.evaluation.results import MeasuredOn
 from qtool.evaluation.runners import check_pair
@@ -60,10 +60,12 @@ def evaluate(
     quantized = open_like(reference, quantized_model)
     check_pair(reference, quantized)
     quantization = _recorded_in(quantized)
-    if layer_options.layers and (reference.generates or (quantization and quantization.has_blocks)):
+    is_for_npu = target_of(quantized) == "qnn"
+    has_blocks = quantization is not None and quantization.has_blocks
+    if layer_options.layers and (reference.generates or has_blocks or is_for_npu):
         raise QtoolError(
-            "--layers cannot analyse a generative model or weights in blocks. Leave it out: the "
-            "report of `qtool quantize` lists what each of those layers costs."
+            "--layers cannot analyse a generative model, weights in blocks or a file for the NPU. "
+            "Leave it out: the report of `qtool quantize` lists what each of those layers costs."
         )
     if running.eval_samples is not None:
         data_options = replace(data_options, samples=running.eval_samples)

@@ -10,7 +10,7 @@ from qtool.api.shapes import usual_shape
 from qtool.api.suggest import Suggestion, image_layout, suggest
 from qtool.data.conform import is_attention_mask
 from qtool.errors import QtoolError
-from qtool.evaluation.metadata import read_metadata
+from qtool.evaluation.metadata import target_of
 from qtool.evaluation.npu import placement
 from qtool.evaluation.portability import Finding, portability, saturating_channels
 from qtool.evaluation.results import NpuPlacement
@@ -109,9 +109,7 @@ def inspect(path: Path, resources: Resources = ALL_CORES, target: str | None = N
         planned=[] if file.is_quantized else _planned(file),
         layers=layers,
         portability=portability(file, saturating) if file.is_quantized else [],
-        npu=_on_npu(file)
-        if (target or read_metadata(file, "qtool.target", str)) == "qnn"
-        else None,
+        npu=_on_npu(file) if (target or target_of(file)) == "qnn" else None,
     )
 
 

@@ -14,7 +14,13 @@ from qtool.calibration.probe import Probe
 from qtool.calibration.record import Calibration, Part
 from qtool.calibration.sites import Site, block_sites, find_sites, inner_name, inner_sites
 from qtool.calibration.statistics import TensorStatistics
-from qtool.calibration.tokens import limit_loud_tokens, peaks_name, row_peaks, typical_name
+from qtool.calibration.tokens import (
+    limit_loud_tokens,
+    padded_name,
+    peaks_name,
+    row_peaks,
+    typical_name,
+)
 from qtool.data.dataset import Batch, Dataset
 from qtool.graph.layers import find_layers
 from qtool.graph.query import weight_bytes
@@ -77,7 +83,7 @@ class Collector:
                     calibration.admit_shapes({n: x.shape for n, x in batch.feeds.items()})
                 if len(fills) < 2:
                     fills.add(_fill_of(given))
-                observe = partial(_observe, calibration, batch)
+                observe = partial(_observe, calibration, batch, self._for_npu)
                 running.append(lanes.submit(self._take, batch, observe, counters, [*running]))
                 while len(running) >= (self._lanes if index else 1):
                     if running.popleft().result() > _SMALL_CALL_BYTES and self._lanes > 1:
@@ -116,7 +122,12 @@ def _fill_of(batch: Batch) -> str | None:
 
 
 def _observe(
-    calibration: Calibration, batch: Batch, name: str, site: Site, arrays: list[Array]
+    calibration: Calibration,
+    batch: Batch,
+    for_npu: bool,
+    name: str,
+    site: Site,
+    arrays: list[Array],
 ) -> None:
     def observed(key: str, x: Array, real: Array, axis: int | None = site.axis) -> None:
         if key not in calibration.tensors:
@@ -128,6 +139,8 @@ def _observe(
     for x in arrays:
         real = batch.real_tokens(x, site.axis)
         observed(name, x, limit_loud_tokens(real) if site.only_typical else real)
+        if for_npu and real.size < x.size:
+            observed(padded_name(name), x, x)
         if site.uneven_tokens:
             real = limit_loud_tokens(real)
             observed(typical_name(name), x, real)

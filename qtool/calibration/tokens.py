@@ -21,6 +21,11 @@ def peaks_name(name: str) -> str:
     return f"{name} (row peaks)"
 
 
+def padded_name(name: str) -> str:
+    """Under which it keeps those of the calls with padding, the padding included."""
+    return f"{name} (with padding)"
+
+
 def row_peaks(rows: Array) -> Array:
     rows = np.atleast_2d(rows)
     peaks: Array = np.maximum(rows.max(-1), -rows.min(-1))

@@ -10,7 +10,7 @@ from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.continuations import with_continuations
 from qtool.evaluation.gates import judge_outputs, worse_runtime
 from qtool.evaluation.latency import race
-from qtool.evaluation.metadata import read_metadata
+from qtool.evaluation.metadata import target_of
 from qtool.evaluation.metrics.registry import undefined
 from qtool.evaluation.npu import placement, placement_warnings
 from qtool.evaluation.options import EvalOptions, Gates
@@ -199,7 +199,7 @@ def _models(reference: ModelFile, quantized: ModelFile) -> Models:
 
 
 def _on_npu(quantized: ModelFile, engine: Engine) -> NpuPlacement | None:
-    is_meant = engine.refused is not None or read_metadata(quantized, "qtool.target", str) == "qnn"
+    is_meant = engine.refused is not None or target_of(quantized) == "qnn"
     return placement(quantized.model, engine.refused) if is_meant else None
 
 

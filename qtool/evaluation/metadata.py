@@ -37,3 +37,8 @@ def read_metadata(file: ModelFile, key: str, kind: type[T]) -> T | None:
             f"The metadata {key!r} of {file.path} is damaged ({error.errors()[0]['msg']}). "
             "Quantize the model again."
         ) from None
+
+
+def target_of(file: ModelFile) -> str | None:
+    """Only a file for the NPU names its target."""
+    return read_metadata(file, "qtool.target", str)

@@ -83,7 +83,7 @@ def _for_accuracy(report: Report) -> Iterator[str]:
     if report.layers:
         costliest = report.layers[0].name
         yield _requantize(report, "Keep the costliest layer float", exclude=[costliest])
-    else:
+    elif not report.npu:
         command = commands.evaluate(report, layers=True)
         yield _step("Find the layers that cost most", command or "--layers")
     if options.get("effort") != "high" and (report.command == "eval" or "data" in report.options):

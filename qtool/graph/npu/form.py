@@ -1,5 +1,6 @@
 """A normalised model in the form that is quantized for the NPU. It computes the same floats."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -7,6 +8,7 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor
 from qtool.graph.npu.composites import fuse_curves, fuse_norms
 from qtool.graph.npu.respellings import matmuls_to_gemms, respell_operators
+from qtool.graph.npu.scalings import Scaling, fold_scalings
 from qtool.graph.npu.static_shapes import Shapes, fix_shapes, infer_all_shapes
 from qtool.graph.passes.identities import remove_identities
 from qtool.graph.passes.opset import allow_16_bits
@@ -17,9 +19,15 @@ class NpuForm(NamedTuple):
     model: ir.Model
     twins: dict[str, str]
     """Each new tensor that holds the rows of an old one, with that one's name."""
+    scalings: dict[str, Scaling]
+    """By layer."""
 
 
-def npu_form(normalised: ir.Model, shapes: Shapes) -> NpuForm:
+def npu_form(
+    normalised: ir.Model,
+    shapes: Shapes,
+    has_channels: Callable[[ir.Value], bool] = lambda value: True,
+) -> NpuForm:
     """A tensor that keeps its name keeps its values, so a calibration still describes it."""
     model = normalised.clone()
     fix_shapes(model, shapes)
@@ -33,7 +41,8 @@ def npu_form(normalised: ir.Model, shapes: Shapes) -> NpuForm:
         infer_all_shapes(model)
         rewrite(editor)
         editor.tidy()
+    scalings = fold_scalings(editor, has_channels)
     twins = matmuls_to_gemms(editor)
     editor.tidy()
     infer_all_shapes(model)
-    return NpuForm(model, twins)
+    return NpuForm(model, twins, scalings)

@@ -4,6 +4,7 @@ Exporters add -10000 or the lowest float to a hidden score. No range holds that 
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,13 +17,27 @@ from qtool.graph.scores import Interval
 
 _HUGE = 1e3
 _GAP = 10.0  # a score this far below all others gets under 0.005% of the attention
+_ROOM = 0.25  # of the scores' spread, at each end
 _STEPS = ("Add", "Max", "Mul", "Sub", "Where")
 
 Seen = Callable[[ir.Value], Interval | None]
 
 
-def soften_masks(editor: Editor, seen: Seen) -> dict[ir.Value, Interval]:
-    """Gives the ranges of the tensors that change. `seen` gives those that calibration found."""
+class Masked(NamedTuple):
+    """The range of a tensor that holds a mask."""
+
+    low: float
+    high: float
+    spread: float
+    """Of the scores in it. A mask alone has none."""
+
+    def range(self, *, has_room: bool) -> Interval:
+        room = _ROOM * self.spread * has_room
+        return self.low - room, self.high + room
+
+
+def soften_masks(editor: Editor, seen: Seen) -> dict[ir.Value, Masked]:
+    """Gives the tensors that change. `seen` gives the ranges that calibration found."""
     graph = editor.model.graph
     scores = [operand(node, 0) for node in graph if is_op(node, "Softmax")]
     on_the_way = reached(scores, lambda v: list(operands_of(n).values()) if (n := _step(v)) else [])
@@ -42,7 +57,7 @@ def soften_masks(editor: Editor, seen: Seen) -> dict[ir.Value, Interval]:
             del shown[value]
     if not shown:
         return {}
-    depth = max(high - low for low, high in shown.values()) + _GAP
+    depth = (1 + 2 * _ROOM) * max(high - low for low, high in shown.values()) + _GAP
     may_be_positive = False
     for node in filter(None, (value.producer() for value in shown)):
         for index, value in operands_of(node).items():
@@ -52,9 +67,9 @@ def soften_masks(editor: Editor, seen: Seen) -> dict[ir.Value, Interval]:
                 may_be_positive |= bool((mask >= _HUGE).any())
     # Before the Softmax, a hidden score may be clipped to anything that is low enough.
     return {
-        value: (low - _GAP, high)
+        value: Masked(low - _GAP, high, high - low)
         if value in scores
-        else (low - depth, high + depth * may_be_positive)
+        else Masked(low - depth, high + depth * may_be_positive, high - low)
         for value, (low, high) in shown.items()
     }
 

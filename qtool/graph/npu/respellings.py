@@ -79,19 +79,6 @@ def _layer_norm(editor: Editor, node: ir.Node) -> None:
         node.replace_input_with(2, editor.constant(f"{node.name}_bias", np.zeros_like(gain)))
 
 
-def _batch_norm(editor: Editor, node: ir.Node) -> None:
-    """As a depthwise Conv, whose single weights int8 holds exactly."""
-    parts, axes = [*map(constant, node.inputs[1:])], len(sizes_of(node.inputs[0]))
-    vectors = [x for x in parts if x is not None and x.ndim == 1 and x.dtype == np.float32]
-    if len(vectors) != 4 or axes < 3 or len(node.outputs) > 1:
-        return
-    scale, bias, mean, variance = vectors
-    gain = scale / np.sqrt(variance + np.float32(attribute(node, "epsilon", 1e-5)))
-    weights, new = gain.reshape(-1, *[1] * (axes - 1)), Respelling(editor, node)
-    constants = ir.Tensor(weights), ir.Tensor(bias - mean * gain)
-    new.finish(new.layer("Conv", node.inputs[0], *constants, group=len(gain)))
-
-
 def _average_pool(editor: Editor, node: ir.Node) -> None:
     """Padding that does not count stands in for `ceil_mode`."""
     kernel = np.array(attribute(node, "kernel_shape"))
@@ -139,7 +126,6 @@ def _resize(editor: Editor, node: ir.Node) -> None:
 
 _RESPELLINGS = {
     "AveragePool": _average_pool,
-    "BatchNormalization": _batch_norm,
     "Cast": _cast,
     "LayerNormalization": _layer_norm,
     "Pow": _pow,

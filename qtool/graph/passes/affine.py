@@ -46,7 +46,7 @@ def _fold_next(editor: Editor, node: ir.Node, may_scale: bool) -> bool:
     )
     axis = int(inputs_first)
     bias = constant(input_at(node, 2)) if input_at(node, 2) else np.zeros(shape[axis])
-    step = _affine_step(follower, node.outputs[0], shape[axis], len(shape))
+    step = affine_step(follower, node.outputs[0], shape[axis], len(shape))
     if step is None or bias is None or bias.shape != (shape[axis],):
         return False
     gain, offset = step
@@ -72,7 +72,7 @@ def _is_plain(node: ir.Node) -> bool:
     return bool(attribute(node, "beta", 1.0) == 1)
 
 
-def _affine_step(
+def affine_step(
     node: ir.Node, source: ir.Value, channels: int, rank: int
 ) -> tuple[Array, Array] | None:
     """The gain and offset that a node applies to each channel of `source`."""

@@ -93,8 +93,6 @@ def _rescale(
     plan.gates.update(
         (str(node.name), Gate(channel_map, axis)) for node, axis in stream.gates.items()
     )
-    for slot, offsets in stream.offsets.items():
-        plan.constants[slot] = offsets / channel_map.scale.reshape(offsets.shape)
     for layer in stream.writers:
         plan[layer].output_map = channel_map
     for layer in stream.readers:

@@ -45,7 +45,8 @@ class ReadingLayer:
         groups, outputs, _, taps = filters.shape
         some = slice(None, None, -(-outputs // _SAMPLED_OUTPUTS))
         peaks = np.abs(filters[:, some]).max(3)
-        share = noise_left(effects.taps(layer))
+        is_exact = filters[0, 0].size == 1 < groups  # each weight has a scale to itself
+        share = 0 if is_exact else noise_left(effects.taps(layer))
         reach = found.output.reshape(-1, groups, outputs)[..., some]
         return cls(peaks, reach * (share * taps * outputs / peaks.shape[1]), found.variance)
 

@@ -1,8 +1,8 @@
 """The tensors that must share their channels' scales, with the layers at both ends.
 
 A positive scale commutes with Relu, pooling and the Add of two tensors that both carry it. Where
-every operator is quantized anyway, it also passes arithmetic with constants, and a gated activation
-such as SiLU, whose gate is then given the original values back.
+every operator is quantized anyway, it also passes a gated activation such as SiLU, whose gate is
+then given the original values back.
 """
 
 from collections.abc import Collection, Mapping
@@ -13,9 +13,8 @@ import onnx_ir as ir
 
 from qtool.graph.layers import Layer
 from qtool.graph.operators import Role, operator_of
-from qtool.graph.query import attribute, channel_vector, is_constant, is_op, producer, rank
+from qtool.graph.query import attribute, is_constant, is_op, producer, rank
 from qtool.graph.roles import UNBOUNDED, clamp_bounds, role_of, visible_bounds
-from qtool.signature import Array
 
 _GATES = ("HardSigmoid", "Sigmoid")
 
@@ -30,8 +29,6 @@ class Stream:
     ceilings: set[float] = field(default_factory=set)
     gates: dict[ir.Node, int] = field(default_factory=dict)
     """The nodes that need the original values, with their channel axis."""
-    offsets: dict[tuple[str, int], Array] = field(default_factory=dict)
-    """The constants that are added on the way, by node and position, shaped to broadcast."""
     closed: bool = True
 
 
@@ -87,15 +84,9 @@ def _carried_on_codes(node: ir.Node, stream: Stream, axis: int) -> list[ir.Value
     if is_op(node, "HardSwish"):
         stream.gates[node] = axis
         return [node.inputs[0]]
-    if not is_op(node, "Add", "Div", "Mul", "Sub"):
-        return []
-    for index in (1, 0)[: 1 if is_op(node, "Div") else 2]:
-        other, own = node.inputs[index], node.inputs[1 - index]
-        vector = channel_vector(other, stream.channels, axis, rank(own) or 0)
-        if is_op(node, "Add", "Sub") and vector is not None:
-            stream.offsets[str(node.name), index] = vector.reshape(-1, *[1] * (-1 - axis))
-        is_gate = is_op(node, "Mul") and producer(other, *_GATES)
-        if (vector is not None or is_gate) and _channels(own, axis) == stream.channels:
+    for index in (0, 1) if is_op(node, "Mul") else ():
+        own, gate = node.inputs[index], node.inputs[1 - index]
+        if producer(gate, *_GATES) and _channels(own, axis) == stream.channels:
             return [own]
     return []
 

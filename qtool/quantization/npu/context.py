@@ -1,35 +1,47 @@
 """What planning reads for the NPU: the model in its form, and the calibration under its names."""
 
 from dataclasses import dataclass, field, replace
+from typing import cast
 
+import numpy as np
 import onnx_ir as ir
 
 from qtool.calibration.record import Calibration
+from qtool.calibration.sensitivity import Kind
 from qtool.calibration.sites import inner_name
-from qtool.calibration.tokens import peaks_name, typical_name
+from qtool.calibration.tokens import padded_name, peaks_name, typical_name
 from qtool.graph.edit import Editor
-from qtool.graph.npu.form import npu_form
-from qtool.graph.npu.masks import soften_masks
+from qtool.graph.npu.form import NpuForm, npu_form
+from qtool.graph.npu.masks import Masked, soften_masks
 from qtool.graph.npu.static_shapes import Shapes
 from qtool.graph.npu.support import keeps_codes
-from qtool.graph.query import operand
+from qtool.graph.query import operand, sizes_of
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.distribution import Distribution
-from qtool.quantization.ranges import Range
+from qtool.quantization.plan import ChannelMap
+from qtool.quantization.ranges import Range, full_range
+
+HEADROOM = 2.0
 
 
 @dataclass(eq=False)
 class NpuContext(PlanningContext):
-    mask_ranges: dict[ir.Value, Range] = field(default_factory=dict)
-    """Of the tensors that hold an attention mask. Their statistics are of the earlier mask."""
+    masked: dict[ir.Value, Masked] = field(default_factory=dict)
+    """The tensors that hold an attention mask. Their statistics are of the earlier mask."""
 
     @classmethod
     def of(cls, context: PlanningContext, shapes: Shapes) -> "NpuContext":
         assert context.calibration is not None
-        model, twins = npu_form(context.model, shapes)
-        made = cls(model, _renamed(context.calibration, twins), context.options)
-        editor = Editor(model)
-        made.mask_ranges = soften_masks(editor, made.seen_range)
+        calibration = _with_inner_tensors(context.calibration)
+
+        def has_channels(value: ir.Value) -> bool:
+            statistics = calibration.tensors.get(str(value.name))
+            return statistics is not None and statistics.axis == 1 - len(sizes_of(value))
+
+        form = npu_form(context.model, shapes, has_channels)
+        _follow(calibration, form)
+        made, editor = cls(form.model, calibration, context.options), Editor(form.model)
+        made.masked = soften_masks(editor, made.seen_range)
         editor.tidy()
         return made
 
@@ -42,19 +54,41 @@ class NpuContext(PlanningContext):
     def seen(self, value: ir.Value) -> Distribution | None:
         return self.distribution(self.observed(value))
 
+    def roomy_range(self, value: ir.Value, channel_map: ChannelMap | None) -> Range:
+        """For 16 bits, which have room for padding tokens too, and for values yet unseen."""
+        name = str(self.observed(value).name)
+        known = filter(None, map(self._named, (name, padded_name(name))))
+        lows, highs = zip(
+            *(full_range(seen.rescaled_by(channel_map)) for seen in known), strict=True
+        )
+        return HEADROOM * min(lows), HEADROOM * max(highs)
+
     def seen_range(self, value: ir.Value) -> Range | None:
         seen = self.seen(value)
         return None if seen is None else (float(seen.low.min()), float(seen.high.max()))
 
 
-def _renamed(calibration: Calibration, twins: dict[str, str]) -> Calibration:
+def _with_inner_tensors(calibration: Calibration) -> Calibration:
+    """A copy in which those have their plain names."""
     suffix, measured = inner_name(""), calibration.sensitivities
     tensors = {name.removesuffix(suffix): x for name, x in calibration.tensors.items()}
     arrays = {(kind, name.removesuffix(suffix)): x for (kind, name), x in measured.arrays.items()}
-    for new, old in twins.items():
-        for named in (str, typical_name, peaks_name):
+    return replace(calibration, tensors=tensors, sensitivities=replace(measured, arrays=arrays))
+
+
+def _follow(calibration: Calibration, form: NpuForm) -> None:
+    """In place: describe the tensors and layers that the NPU's form has added or changed."""
+    tensors, arrays = calibration.tensors, calibration.sensitivities.arrays
+    for new, old in form.twins.items():
+        for named in (str, padded_name, peaks_name, typical_name):
             if named(old) in tensors:
                 tensors[named(new)] = tensors[named(old)]
         if ("tensor", old) in arrays:
             arrays["tensor", new] = arrays["tensor", old]
-    return replace(calibration, tensors=tensors, sensitivities=replace(measured, arrays=arrays))
+    for layer, (gain, result) in form.scalings.items():
+        if (of_result := arrays.get(("tensor", result or ""))) is not None:
+            arrays["input", layer] = arrays["output", layer] = of_result
+        powers = np.maximum(gain**2, 1e-30)
+        for kind, factor in (("input", powers), ("variance", 1 / powers)):
+            if (key := (cast(Kind, kind), layer)) in arrays and arrays[key].shape[1] == len(gain):
+                arrays[key] = arrays[key] * factor

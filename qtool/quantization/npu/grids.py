@@ -6,25 +6,29 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.npu.support import operands_of
+from qtool.graph.flow import reached
+from qtool.graph.npu.support import keeps_codes, operands_of
 from qtool.graph.operators import Role, operator_of
-from qtool.graph.query import constant, is_op, operand, producer
+from qtool.graph.query import constant, is_op, operand, producer, sizes_of
 from qtool.graph.roles import UNBOUNDED, clamp_bounds, gate_bounds, role_of, visible_bounds
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.effects import Effects
 from qtool.quantization.formats import Format
-from qtool.quantization.npu.context import NpuContext
+from qtool.quantization.npu.context import HEADROOM, NpuContext
 from qtool.quantization.npu.units import Reading, Unit
 from qtool.quantization.plan import ChannelMap, Plan, Quantizer
-from qtool.quantization.ranges import Range, choose_range, covering, full_range, quantizer_for
+from qtool.quantization.ranges import choose_range, covering, full_range, quantizer_for
 from qtool.quantization.search.results import channel_ends, range_of
 from qtool.quantization.targets import CALIBRATED, WIDE
 from qtool.signature import Array
 
 FORMATS = {8: CALIBRATED, 16: WIDE}
-_HEADROOM = 2.0  # one of 16 bits goes to values that calibration did not see
 _SIGMOID_SLOPE = 0.2  # where most of its inputs lie
-WIDE_NOISE = (_HEADROOM * CALIBRATED.steps / WIDE.steps) ** 2
+_NORMS = ("LayerNormalization", "RMSNormalization")
+# Clipping turns the loud rows, and rounding turns all the others. The two are equal at a multiple
+# of the usual value that grows with the fourth root of the width. Chosen on two BERTs' calibrations.
+_LOUDEST = 10.0
+WIDE_NOISE = (HEADROOM * CALIBRATED.steps / WIDE.steps) ** 2
 """As a share of the noise of 8 bits."""
 
 
@@ -35,11 +39,6 @@ def quantizer_of_constant(values: Array, bits: int) -> Quantizer:
 def rounded(values: Array, quantizer: Quantizer) -> Array:
     steps = np.rint(np.clip(values, *quantizer.bounds, dtype=np.float64) / quantizer.scale)
     return np.asarray(steps * quantizer.scale, np.float32)
-
-
-def with_room(seen: Distribution) -> Range:
-    low, high = full_range(seen)
-    return _HEADROOM * low, _HEADROOM * high
 
 
 class Grids:
@@ -60,7 +59,7 @@ class Grids:
         if bits > held.bits:  # nothing is rounded again
             finer = 1 << (bits - held.bits)
             return Quantizer(held.scale / finer, held.zero_point * finer, FORMATS[bits].dtype)
-        if reading.value in self._context.mask_ranges or self._context.distribution(reading.value):
+        if reading.value in self._context.masked or self._context.distribution(reading.value):
             return self._quantizer(reading.value, bits, None)
         return self.of_tensor(reading.source, reading.value, bits)
 
@@ -105,10 +104,8 @@ class Grids:
         """What an error of power 1 in the tensor as it is held costs, and the tensor's power."""
         context = self._context
         seen = context.distribution(value)
-        if value in context.mask_ranges:
-            # A mask alone has two values, which any width holds.
-            is_score = any(is_op(node, "Softmax") for node in value.consumers())
-            return self._effects.of_whole(value) * is_score, 1
+        if masked := context.masked.get(value):
+            return self._effects.of_whole(value) * bool(masked.spread), 1
         if seen is None:
             return np.zeros(self._effects.outputs), 1
         held = seen.rescaled_by(self._plan.maps.get(str(value.name)))
@@ -119,7 +116,7 @@ class Grids:
     def _coherence(self, value: ir.Value) -> float:
         """That of the last layer before it, since only layers have theirs measured."""
         while node := value.producer():
-            if layer := self._context.layer_at.get(node):
+            if (layer := self._context.layer_at.get(node)) and layer.tensor.size > layer.outputs:
                 return self._effects.of_layer(layer).result_coherence
             if (earlier := next((v for v in node.inputs if v and v.producer()), None)) is None:
                 break
@@ -143,8 +140,8 @@ class Grids:
             low, high = rule.fixed_range
             step = (high - low) / (codes.steps + 1)
             return Quantizer(step, round(-low / step), codes.dtype)
-        if value in context.mask_ranges:
-            return quantizer_for(*context.mask_ranges[value], codes)
+        if masked := context.masked.get(value):
+            return quantizer_for(*masked.range(has_room=codes.bits == 16), codes)
         observed = context.observed(value)
         held = context.rescaled(observed, self._plan)
         assert held is not None
@@ -165,8 +162,11 @@ class Grids:
             low, high = choose_range(
                 held, codes, context.options, importance=importance, bounds=visible
             )
+            if (context.options.method, context.options.activation_bits) == ("auto", "8"):
+                reach = self._reach_before_norms(value)
+                low, high = max(low, -reach), min(high, reach)
         elif codes.bits == 16:
-            low, high = with_room(held)
+            low, high = context.roomy_range(observed, held.channel_map)
         low, high = covering((low, high), context.score_ranges.get(value), held)
         # The end codes must lie past the bounds, where the readers are flat.
         slack = (min(high, visible[1]) - max(low, visible[0])) / codes.steps / 2
@@ -174,11 +174,38 @@ class Grids:
         high = visible[1] + slack if high >= visible[1] else high
         return quantizer_for(max(low, clamp[0]), min(high, clamp[1]), codes)
 
+    def _reach_before_norms(self, value: ir.Value) -> float:
+        """Infinite, unless all that becomes of the tensor is summed and then normalised by rows.
+
+        A transformer's few loud tokens would leave the others only a few codes. They can be clipped
+        hard, since a norm keeps only a row's direction.
+        """
+
+        def passes(node: ir.Node) -> bool:
+            return is_op(node, "Add") or keeps_codes(node)
+
+        sums = reached([value], lambda v: [n.outputs[0] for n in v.consumers() if passes(n)])
+        ends = [node for each in sums for node in each.consumers() if not passes(node)]
+        if _is_handed_out(sums) or not all(is_op(node, *_NORMS) for node in ends):
+            return np.inf
+        rows = [(self._context.seen(x), sizes_of(x)[-1]) for x in (operand(n, 0) for n in ends)]
+        reaches = (_LOUDEST * width**0.25 * _bulk_of(seen) for seen, width in rows if seen)
+        return max(reaches, default=np.inf)
+
     def _importance(self, value: ir.Value, held: Distribution) -> Array | None:
         seen = self._context.distribution(value)
         assert seen is not None
         weights = self._effects.of_tensor(value, seen).sum(0) * _scale_of(held.channel_map) ** 2
         return weights / weights.max() if weights.any() else None
+
+
+def _bulk_of(seen: Distribution) -> float:
+    """The root mean square, with the values far beyond it pulled in."""
+    size = float(np.sqrt(seen.power.mean()))
+    for _ in range(3 if size else 0):
+        edges = np.linspace(-4 * size, 4 * size, 257)
+        size = float(np.sqrt(seen.histogram(edges) @ np.square(edges[1:] + edges[:-1]))) / 2 or size
+    return size
 
 
 def _scale_of(channel_map: ChannelMap | None) -> Array:

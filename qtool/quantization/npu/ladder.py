@@ -10,7 +10,6 @@ from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
-import onnx_ir as ir
 
 from qtool.graph.query import size_of
 from qtool.quantization.algorithms.noise import ReadingLayer
@@ -104,16 +103,6 @@ class WidthLadder:
         narrow = self._narrow_noise[self._places[unit]]
         noise: Array = self._weight_noise[unit] * _UNPAIRED_NOISE + narrow * (bits == 8)
         return noise
-
-    def wide_share(self, rung: Rung) -> float:
-        """Of all the values that are written, those of conversions included."""
-        widths, written = self.widths(rung), dict[tuple[ir.Value, int], int]()
-        for unit, bits in widths.items():
-            written |= {(value, bits): size_of(value) for value in unit.tensors}
-        for reading in self._units.readings:
-            written[reading.value, bits_read(reading, widths)] = size_of(reading.value)
-        wide = sum(size for (_, bits), size in written.items() if bits == 16)
-        return wide / max(sum(written.values()), 1)
 
     @cached_property
     def _all_rungs(self) -> list[Rung]:

@@ -1,5 +1,7 @@
 """Making a plan for the NPU: a width for each unit, and then a quantizer for each operand."""
 
+from bisect import bisect
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,7 +11,7 @@ import onnx_ir as ir
 from qtool.graph.layers import Layer, Slot
 from qtool.graph.npu.support import operands_of
 from qtool.graph.operators import operator_of
-from qtool.graph.query import constant, size_of
+from qtool.graph.query import constant, is_op, size_of
 from qtool.quantization.algorithms.equalisation import OnCodes, equalise
 from qtool.quantization.effects import Effects
 from qtool.quantization.formats import Granularity, LayerFormats, RangeSource
@@ -20,7 +22,6 @@ from qtool.quantization.npu.grids import (
     WIDE_NOISE,
     Grids,
     quantizer_of_constant,
-    with_room,
 )
 from qtool.quantization.npu.ladder import WidthLadder, bits_read
 from qtool.quantization.npu.smoothing import smooth
@@ -30,12 +31,12 @@ from qtool.quantization.plan import Plan, Quantizer, TensorPlan, WeightPlan
 from qtool.quantization.planner import Decisions
 from qtool.quantization.ranges import choose_range, quantizer_for
 from qtool.quantization.search.ladder import Rung
-from qtool.quantization.search.limits import Limits, default_rung, price_of_time
+from qtool.quantization.search.limits import Limits, on_to_aim, price_of_time
 from qtool.quantization.selection import Overrides, layer_macs, unsupported_weights
 from qtool.quantization.sensitivity.simulation import Sensitivity
 
 _NEAR_WIDEST_DB = 0.75
-_MOST_WIDE = 0.45  # of the values, unless the error pays for more
+_MOST_WIDE = 0.49  # of the values
 _FIRST_GUESS_OF_NOISE = 1e-3
 _LARGEST_BIAS = 2**30
 _WIDTHS = {"static": 8, "static16": 16}
@@ -55,14 +56,14 @@ class NpuPlanner:
         self.whole = self._ladder.whole
 
     def default(self, limits: Limits | None = None) -> Rung:
-        """As on a CPU, or further if widening under half of the values leaves little to gain."""
-        ladder, limits = self._ladder, limits or Limits()
-        usual = default_rung(ladder, limits, is_measured=self.effects.is_measured)
-        rungs = ladder.rungs(limits.bytes, limits.float_macs)
+        """The first rung that is nearly as quiet as 16 bits, or else the last that keeps half of
+        the values in 8. As on a CPU, it goes further only to reach the aim."""
+        limits = limits or Limits()
+        rungs = self._ladder.rungs(limits.bytes, limits.float_macs)
         enough = rungs[-1].noise.sum() * 10 ** (_NEAR_WIDEST_DB / 10)
-        affordable = [rung for rung in rungs if ladder.wide_share(rung) <= _MOST_WIDE] or [usual]
-        near = next((rung for rung in affordable if rung.noise.sum() <= enough), affordable[-1])
-        return min(usual, near, key=lambda rung: rung.noise.sum())
+        near = next(n for n, rung in enumerate(rungs) if rung.noise.sum() <= enough)
+        affordable = bisect(rungs, _MOST_WIDE, 1, near + 1, key=self._wide_share)
+        return on_to_aim(rungs[affordable - 1], rungs, is_measured=self.effects.is_measured)
 
     def corrected(
         self, start: Rung, simulated: Sequence[Sensitivity], *, for_budget: bool
@@ -91,6 +92,23 @@ class NpuPlanner:
         if with_weights:
             quantize_parameters(context, self.effects, plan)
         return plan
+
+    def _wide_share(self, rung: Rung) -> float:
+        """Of all the values that its model quantizes, with those of conversions and maps."""
+        plan, written = self.plan(self.decisions(rung), with_weights=False), Counter[int]()
+        held = {(v, plan.tensors[str(v.name)].quantizer.bits) for v in self._units.of_tensor}
+        mapped = set[tuple[ir.Value, int]]()
+        for x in self._units.readings:
+            assert x.reader.node is not None
+            name, layer = str(x.reader.node.name), self.context.layer_at.get(x.reader.node)
+            held.add((x.value, bits := plan.operands[Slot(name, x.position)].bits))
+            if layer and plan[layer].mapped:
+                mapped |= {(x.value, 16), (x.value, plan[layer].formats.input.bits)}
+            if name in plan.gates:
+                written[bits] += size_of(x.value) * (1 + is_op(x.reader.node, "HardSwish"))
+        for value, bits in (*held, *mapped):
+            written[bits] += size_of(value)
+        return written[16] / max(written.total(), 1)
 
     def _formats(self, widths: Mapping[Unit, int]) -> Plan:
         context, units = self.context, self._units
@@ -190,7 +208,9 @@ class NpuPlanner:
         assert seen is not None
         held = seen.rescaled_by(planned.input_map)
         plan.operands[Slot(layer.name, 0)] = plan.tensors[str(layer.input.name)].quantizer
-        planned.mapped = planned.input = quantizer_for(*with_room(held), FORMATS[16])
+        planned.mapped = planned.input = quantizer_for(
+            *context.roomy_range(layer.input, planned.input_map), FORMATS[16]
+        )
         if bits == 8:
             planned.input = quantizer_for(
                 *choose_range(held, FORMATS[8], context.options), FORMATS[8]

@@ -127,7 +127,7 @@ class Units:
             return "its bias is computed"
         needed = [v for v in operands.values() if not (is_constant(v) or v in self.of_tensor)]
         needed += [result] if result and not (is_moving or rule.keeps_codes(node)) else []
-        if not all(v in context.mask_ranges or context.seen(v) for v in needed):
+        if not all(v in context.masked or context.seen(v) for v in needed):
             return "calibration found no finite range for it"
         return ""
 

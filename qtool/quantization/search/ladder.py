@@ -44,8 +44,6 @@ class Rung:
 
 
 class AnyLadder(Protocol):
-    whole: Cost
-
     def rungs(self, most_bytes: float, most_float_macs: float) -> list[Rung]: ...
 
     def noise_of(self, rung: Rung) -> Array: ...

@@ -1,12 +1,12 @@
 """The limits on the search, and where the default stands within them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, tee
 
 import numpy as np
 
-from qtool.quantization.search.ladder import AnyLadder, Rung
+from qtool.quantization.search.ladder import AnyLadder, Ladder, Rung
 
 AIMED_SQNR_DB = 20.0
 _OPTIMISM_DB = 3.0  # the predictions leave out clipping, and the rarest samples
@@ -38,7 +38,7 @@ class Limits:
             yield ladder.rungs(min(self.bytes, _MOST_BYTES), share)
 
 
-def default_rung(ladder: AnyLadder, limits: Limits, *, is_measured: bool) -> Rung:
+def default_rung(ladder: Ladder, limits: Limits, *, is_measured: bool) -> Rung:
     """Takes what gains much for little, and then goes on to the aim if that can be reached."""
     most_bytes = min(limits.bytes, max(_USUAL_BYTES, _FREE_BYTES / ladder.whole.bytes))
     usual = ladder.rungs(most_bytes, min(limits.float_macs, _USUAL_FLOAT_MACS))
@@ -46,8 +46,15 @@ def default_rung(ladder: AnyLadder, limits: Limits, *, is_measured: bool) -> Run
     if best.noise.sum() < _DOUBTED_NOISE:
         in_integers = ladder.rungs(most_bytes, best.cost.float_macs)
         best = min(in_integers, key=lambda x: _doubting_merit(x.noise.sum()) + x.price_paid)
-    for aim_db in (AIMED_SQNR_DB + _OPTIMISM_DB, AIMED_SQNR_DB) if is_measured else ():
-        for rung in chain(usual, chain.from_iterable(limits.ladders(ladder))):
+    rungs = chain(usual, chain.from_iterable(limits.ladders(ladder)))
+    return on_to_aim(best, rungs, is_measured=is_measured)
+
+
+def on_to_aim(best: Rung, rungs: Iterable[Rung], *, is_measured: bool) -> Rung:
+    """The first of `rungs` that is as quiet as `best` and reaches the aim, if any does."""
+    aims = (AIMED_SQNR_DB + _OPTIMISM_DB, AIMED_SQNR_DB) if is_measured else ()
+    for aim_db, own in zip(aims, tee(rungs), strict=False):
+        for rung in own:
             if rung.noise.sum() <= best.noise.sum() and rung.noise.max() <= 10 ** (-aim_db / 10):
                 return rung
     return best
