@@ -76,7 +76,7 @@ class Program:
         return [values[n].copy() if n in self._borrowed else values[n] for n in self._outputs]
 
 
-def find_products(graph: Graph, backend: Backend) -> None:
+def find_products(graph: Graph, backend: Backend, *, with_transposed: bool = True) -> None:
     """The first rewrites, after which every int8 layer is a "qtool:Conv" or a "qtool:MatMul"."""
     standardise(graph)
     fold.merge_duplicates(graph)
@@ -84,7 +84,8 @@ def find_products(graph: Graph, backend: Backend) -> None:
         fold.fold_constants(graph, backend, own=[QUANTIZE])
         codes.sink_dequantize(graph)
         fold.fold_constants(graph, backend)
-        respell_transposed(graph)
+        if with_transposed:
+            respell_transposed(graph)
         products.fuse_products(graph)
 
 

@@ -50,7 +50,7 @@ def decoded_graph(model: ir.Model) -> Graph:
         fold_constants(graph, backend)
         standardise(graph)
         fuse_embeddings(graph)  # before a Dequantize moves away from its Gather
-        find_products(graph, backend)
+        find_products(graph, backend, with_transposed=False)  # keeps the weights' own layout
         _decode_blocks(graph)
         fuse_embeddings(graph)
         fold_constants(graph, backend, own=[DEQUANTIZE])

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from qtool.errors import some_of
 from qtool.evaluation.results import NpuFallback, NpuPlacement
+from qtool.graph.npu.rules import crashes_at_16_bits
 from qtool.graph.npu.static_shapes import fix_shapes
 from qtool.graph.npu.support import operands_of, results_of, why_not_on_npu
 from qtool.graph.operators import Role, operator_of
@@ -15,6 +16,7 @@ from qtool.graph.query import (
     constant,
     is_constant,
     is_static,
+    operand,
     size_of,
     sizes_of,
     sole_consumer,
@@ -131,6 +133,8 @@ def _why_not_on_codes(node: ir.Node) -> str:
         return "its inputs and its result differ in width"
     if not widths.issubset(rule.bits):
         return f"the NPU has no exact {node.op_type} on {min(widths)}-bit codes"
+    if widths == {16} and crashes_at_16_bits(node) and size_of(operand(made[1], 1)) > 1:
+        return "Qualcomm's compiler crashes on a 16-bit depthwise Conv of one tap that is so wide"
     second = made.get(-1 if rule.narrow is None else rule.narrow)
     if second and _bits(second.inputs[0]) > 8 and not _is_narrowed(node):
         return "the NPU takes only 8 bits for its second input"

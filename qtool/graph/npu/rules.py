@@ -9,7 +9,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from qtool.graph.query import attribute, constant, input_at, is_constant, rank
+from qtool.graph.query import (
+    attribute,
+    constant,
+    input_at,
+    is_constant,
+    is_op,
+    is_static,
+    rank,
+    size_of,
+)
 
 MOST_AXES = 5
 _EINSUMS = ("bhid,bhjd->bhij", "bhij,bhjd->bhid", "bij,bjk->bik", "ij,jk->ik")
@@ -34,6 +43,14 @@ class NpuRule:
     most_axes: int = MOST_AXES
     objection: Callable[[ir.Node], str] = lambda node: ""
     """Why a node with these attributes cannot run there."""
+
+
+def crashes_at_16_bits(node: ir.Node) -> bool:
+    """Qualcomm's compiler does, on a wide depthwise Conv of one tap with a scale for each."""
+    if not is_op(node, "Conv") or set(attribute(node, "strides", ())) - {1}:
+        return False
+    groups, weights = attribute(node, "group", 1), node.inputs[1]
+    return bool(groups > 256 and weights and is_static(weights) and size_of(weights) == groups)
 
 
 def _unless(reason: str, holds: Callable[[ir.Node], object]) -> Callable[[ir.Node], str]:

@@ -6,8 +6,9 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor
 from qtool.graph.flow import reached
 from qtool.graph.layers import Layer, Slot
+from qtool.graph.npu.rules import crashes_at_16_bits
 from qtool.graph.operators import operator_of
-from qtool.graph.query import constant, operand, producer
+from qtool.graph.query import attribute, constant, operand, producer
 from qtool.quantization.emit.layers import LayerWriter
 from qtool.quantization.emit.tensors import Codes, TensorWriter
 from qtool.quantization.npu.grids import FORMATS, quantizer_of_constant
@@ -28,7 +29,10 @@ class NpuWriter:
             node = nodes[slot.node]
             node.replace_input_with(slot.input, self._read(operand(node, slot.input), wanted))
         for layer in (layer for layer in layers if Slot(layer.name, 0) in plan.operands):
+            crashes = plan[layer].formats.input.bits == 16 and crashes_at_16_bits(layer.node)
             writer.write_qdq(layer, self._smoothed(layer))
+            if crashes:
+                self._add_idle_tap(layer.node)
         for name, gate in plan.gates.items():
             self._restore(nodes[name], gate)
         self._tensors.publish_results()
@@ -64,6 +68,18 @@ class NpuWriter:
             factors, name = 1 / planned.input_map.scale, f"{layer.name}_smoothed"
             self._mapped[source] = self._scaled(name, source, factors, layer.channel_axis, 16)
         return self._rounded(self._mapped[source], planned.mapped, planned.input)
+
+    def _add_idle_tap(self, conv: ir.Node) -> None:
+        """A second tap, of weight zero, changes no result and gets past Qualcomm's compiler."""
+        weights = producer(conv.inputs[1], "DequantizeLinear")
+        assert weights is not None
+        codes = np.asarray(constant(weights.inputs[0]))
+        longer = np.concatenate([codes, np.zeros_like(codes)], axis=-1)
+        weights.replace_input_with(0, self._editor.constant(f"{conv.name}_weight_codes", longer))
+        *pads, last = attribute(conv, "pads", [0] * 2 * (codes.ndim - 2))
+        for name in ("auto_pad", "dilations", "kernel_shape"):
+            conv.attributes.pop(name, None)
+        conv.attributes.add(ir.AttrInt64s("pads", [*pads, last + 1]))
 
     def _restore(self, node: ir.Node, gate: Gate) -> None:
         """A HardSwish comes apart, so that only its gate gets the original values."""

@@ -26,7 +26,7 @@ FORMATS = {8: CALIBRATED, 16: WIDE}
 _SIGMOID_SLOPE = 0.2  # where most of its inputs lie
 _NORMS = ("LayerNormalization", "RMSNormalization")
 # Clipping turns the loud rows, and rounding turns all the others. The two are equal at a multiple
-# of the usual value that grows with the fourth root of the width. Chosen on two BERTs' calibrations.
+# of the usual value that grows with the width's fourth root. Chosen on two BERTs' calibrations.
 _LOUDEST = 10.0
 WIDE_NOISE = (HEADROOM * CALIBRATED.steps / WIDE.steps) ** 2
 """As a share of the noise of 8 bits."""

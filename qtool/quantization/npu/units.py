@@ -7,6 +7,7 @@ and the nodes that only pass those codes on. A float tensor that enters is a uni
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from qtool.calibration.sites import after_clamp
@@ -132,12 +133,14 @@ class Units:
         return ""
 
     def _drowns_scores(self, node: ir.Node, result: ir.Value) -> bool:
-        needed, seen = self._context.score_ranges.get(result), self._context.seen_range(result)
-        if needed is None or seen is None or not (is_op(node, "Concat") or keeps_codes(node)):
+        is_joining = is_op(node, "Concat")
+        if (is_joining or keeps_codes(node)) and not self._drowned.isdisjoint(node.inputs):
+            return True
+        scores, seen = self._context.score_ranges, self._context.seen_range(result)
+        if not is_joining or seen is None:
             return False
-        if keeps_codes(node):
-            return node.inputs[0] in self._drowned
-        return seen[1] - seen[0] > _DROWNING * (needed[1] - needed[0])
+        spans = (np.ptp(scores[value]) for value in node.inputs if value in scores)
+        return any(0 < _DROWNING * span < seen[1] - seen[0] for span in spans)
 
 
 def _rule(node: ir.Node) -> NpuRule:
