@@ -1,6 +1,7 @@
 """What planning reads for the NPU: the model in its form, and the calibration under its names."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -8,7 +9,7 @@ import onnx_ir as ir
 
 from qtool.calibration.record import Calibration
 from qtool.calibration.sensitivity import Kind
-from qtool.calibration.sites import inner_name
+from qtool.calibration.sites import after_clamp, inner_name
 from qtool.calibration.tokens import padded_name, peaks_name, typical_name
 from qtool.graph.edit import Editor
 from qtool.graph.npu.form import NpuForm, npu_form
@@ -22,6 +23,8 @@ from qtool.quantization.plan import ChannelMap
 from qtool.quantization.ranges import Range, full_range
 
 HEADROOM = 2.0
+# On the simulator's older NPU, a 16-bit layer errs by several of its result's steps.
+_HEADROOM_OF_SUMS = 1.25
 
 
 @dataclass(eq=False)
@@ -56,16 +59,21 @@ class NpuContext(PlanningContext):
 
     def roomy_range(self, value: ir.Value, channel_map: ChannelMap | None) -> Range:
         """For 16 bits, which have room for padding tokens too, and for values yet unseen."""
-        name = str(self.observed(value).name)
+        value = self.observed(value)
+        name, room = str(value.name), _HEADROOM_OF_SUMS if value in self._sums else HEADROOM
         known = filter(None, map(self._named, (name, padded_name(name))))
         lows, highs = zip(
             *(full_range(seen.rescaled_by(channel_map)) for seen in known), strict=True
         )
-        return HEADROOM * min(lows), HEADROOM * max(highs)
+        return room * min(lows), room * max(highs)
 
     def seen_range(self, value: ir.Value) -> Range | None:
         seen = self.seen(value)
         return None if seen is None else (float(seen.low.min()), float(seen.high.max()))
+
+    @cached_property
+    def _sums(self) -> set[ir.Value]:
+        return {after_clamp(layer.output) for layer in self.layers}
 
 
 def _with_inner_tensors(calibration: Calibration) -> Calibration:

@@ -1,6 +1,6 @@
 """The quantizer of each tensor at either width, and what rounding to 8 bits costs the outputs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from qtool.quantization.distribution import Distribution
 from qtool.quantization.effects import Effects
 from qtool.quantization.formats import Format
 from qtool.quantization.npu.context import HEADROOM, NpuContext
-from qtool.quantization.npu.units import Reading, Unit
+from qtool.quantization.npu.units import Reading, Unit, Units
 from qtool.quantization.plan import ChannelMap, Plan, Quantizer
 from qtool.quantization.ranges import choose_range, covering, full_range, quantizer_for
 from qtool.quantization.search.results import channel_ends, range_of
@@ -24,6 +24,7 @@ from qtool.signature import Array
 
 FORMATS = {8: CALIBRATED, 16: WIDE}
 _SIGMOID_SLOPE = 0.2  # where most of its inputs lie
+_SIGMOID_REACH = 12.0  # beyond it, a Sigmoid is within half a 16-bit step of 0 or 1
 _NORMS = ("LayerNormalization", "RMSNormalization")
 # Clipping turns the loud rows, and rounding turns all the others. The two are equal at a multiple
 # of the usual value that grows with the width's fourth root. Chosen on two BERTs' calibrations.
@@ -44,8 +45,8 @@ def rounded(values: Array, quantizer: Quantizer) -> Array:
 class Grids:
     """For the tensors as `plan` has rescaled them."""
 
-    def __init__(self, context: NpuContext, effects: Effects, plan: Plan) -> None:
-        self._context, self._effects, self._plan = context, effects, plan
+    def __init__(self, context: NpuContext, effects: Effects, plan: Plan, units: Units) -> None:
+        self._context, self._effects, self._plan, self._units = context, effects, plan, units
         self._found: dict[tuple[ir.Value, int], Quantizer] = {}
 
     def of_tensor(self, unit: Unit, value: ir.Value, bits: int) -> Quantizer:
@@ -154,6 +155,8 @@ class Grids:
         if held.channel_map and (seen := context.distribution(observed)) and visible != UNBOUNDED:
             low, high = visible = range_of(channel_ends(context, value, seen), held.channel_map)
             visible = low, (high if np.isfinite(visible_bounds(value)[1]) else np.inf)
+        elif visible == UNBOUNDED and not held.channel_map and self._feeds_sigmoids(value):
+            visible = -_SIGMOID_REACH, _SIGMOID_REACH
         is_clamp = maker is not None and role_of(maker) is Role.CLAMP
         clamp = (clamp_bounds(maker) if maker and is_clamp else None) or UNBOUNDED
         tensors = unit.tensors if unit else [value]
@@ -174,18 +177,19 @@ class Grids:
         high = visible[1] + slack if high >= visible[1] else high
         return quantizer_for(max(low, clamp[0]), min(high, clamp[1]), codes)
 
+    def _feeds_sigmoids(self, value: ir.Value) -> bool:
+        """And nothing else. Their results are codes, which lose the smallest scores anyway."""
+        moved, ends = _passed_on(value, keeps_codes)
+        are_sigmoids = all(is_op(node, "Sigmoid") and node in self._units.of_node for node in ends)
+        return are_sigmoids and not _is_handed_out(moved)
+
     def _reach_before_norms(self, value: ir.Value) -> float:
         """Infinite, unless all that becomes of the tensor is summed and then normalised by rows.
 
         A transformer's few loud tokens would leave the others only a few codes. They can be clipped
         hard, since a norm keeps only a row's direction.
         """
-
-        def passes(node: ir.Node) -> bool:
-            return is_op(node, "Add") or keeps_codes(node)
-
-        sums = reached([value], lambda v: [n.outputs[0] for n in v.consumers() if passes(n)])
-        ends = [node for each in sums for node in each.consumers() if not passes(node)]
+        sums, ends = _passed_on(value, lambda node: is_op(node, "Add") or keeps_codes(node))
         if _is_handed_out(sums) or not all(is_op(node, *_NORMS) for node in ends):
             return np.inf
         rows = [(self._context.seen(x), sizes_of(x)[-1]) for x in (operand(n, 0) for n in ends)]
@@ -197,6 +201,16 @@ class Grids:
         assert seen is not None
         weights = self._effects.of_tensor(value, seen).sum(0) * _scale_of(held.channel_map) ** 2
         return weights / weights.max() if weights.any() else None
+
+
+def _passed_on(
+    value: ir.Value, passes: Callable[[ir.Node], bool]
+) -> tuple[set[ir.Value], list[ir.Node]]:
+    """The tensors that it reaches through such nodes, and all their other readers."""
+    tensors = reached(
+        [value], lambda v: [x for n in filter(passes, v.consumers()) for x in n.outputs]
+    )
+    return tensors, [node for each in tensors for node in each.consumers() if not passes(node)]
 
 
 def _bulk_of(seen: Distribution) -> float:

@@ -40,7 +40,7 @@ class WidthLadder:
         imposed: dict[Unit, int],
     ) -> None:
         """`imposed` widths hold wherever the operator has them."""
-        grids, self._imposed = Grids(context, effects, plan), imposed
+        grids, self._imposed = Grids(context, effects, plan, units), imposed
         self._units, self._places = units, {unit: n for n, unit in enumerate(units.all)}
         self._weight_noise: dict[Unit, Array] = {}
         self._floor = np.zeros(effects.outputs)

@@ -168,7 +168,7 @@ class NpuPlanner:
         return plan
 
     def _place(self, plan: Plan, widths: Mapping[Unit, int]) -> None:
-        units, grids = self._units, Grids(self.context, self.effects, plan)
+        units, grids = self._units, Grids(self.context, self.effects, plan, self._units)
         for value, unit in units.of_tensor.items():
             is_result = unit.node is not None or value is not unit.rounded
             quantizer = grids.of_tensor(unit, value, widths[unit])
