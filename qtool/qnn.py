@@ -16,6 +16,13 @@ from qtool.errors import QtoolError, brief
 _SIMULATED = {"soc_model": "60", "htp_arch": "73"}
 
 
+def is_usable() -> bool:
+    try:
+        return bool(_devices())
+    except QtoolError:
+        return False
+
+
 def is_simulated() -> bool:
     """Raises if neither the device nor the simulator can run here."""
     return all(found.device.type != ort.OrtHardwareDeviceType.NPU for found in _devices())

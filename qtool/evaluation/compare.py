@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from qtool import progress
-from qtool.evaluation import sanity
+from qtool import progress, qnn
+from qtool.data.subsets import spread
+from qtool.evaluation import sanity, spot_check
 from qtool.evaluation.comparison import Comparison
 from qtool.evaluation.continuations import with_continuations
 from qtool.evaluation.gates import judge_outputs, worse_runtime
@@ -29,7 +30,6 @@ from qtool.evaluation.results import (
     Scores,
 )
 from qtool.evaluation.runners import (
-    Engine,
     Runner,
     check_pair,
     is_dynamic,
@@ -106,7 +106,13 @@ def compare(
         scores = with_continuations(scores, dataset, run_float, judged)
 
     off_range = sanity.range_warnings(tally.inputs, calibrated, tally.samples)
-    npu = _on_npu(quantized, engine)
+    refused, faults = engine.refused, list[str]()
+    if options.engine == "qtool" and target_of(quantized) == "qnn" and qnn.is_usable():
+        calls = [batch.feeds for batch in spread(dataset, spot_check.SAMPLES).batches(1)]
+        with progress.task("Checking on the NPU or its simulator", 1):
+            faults, refused = spot_check.run(quantized.path, calls, run_float, judged, options)
+        scores = scores.model_copy(update={"collapse_signs": [*faults, *scores.collapse_signs]})
+    npu = _on_npu(quantized, refused, faults)
     warnings = [
         *filter(None, [sanity.guessing(scores, tally.samples)]),
         *off_range.values(),
@@ -177,7 +183,7 @@ def unmeasured(
 ) -> Measurements:
     """What can be said with no data: the file loads, and has this size."""
     engine = open_engine(quantized, options)
-    npu = _on_npu(quantized, engine)
+    npu = _on_npu(quantized, engine.refused)
     return Measurements(
         models=_models(model, quantized),
         data=DataInfo(measured_on="unmeasured"),
@@ -198,9 +204,12 @@ def _models(reference: ModelFile, quantized: ModelFile) -> Models:
     return Models(float=first, quantized=second)
 
 
-def _on_npu(quantized: ModelFile, engine: Engine) -> NpuPlacement | None:
-    is_meant = engine.refused is not None or target_of(quantized) == "qnn"
-    return placement(quantized.model, engine.refused) if is_meant else None
+def _on_npu(
+    quantized: ModelFile, refused: set[str] | None, faults: Sequence[str] = ()
+) -> NpuPlacement | None:
+    if refused is None and target_of(quantized) != "qnn":
+        return None
+    return placement(quantized.model, refused).model_copy(update={"faults": list(faults)})
 
 
 def _hazards(quantized: ModelFile, npu: NpuPlacement | None) -> list[str]:

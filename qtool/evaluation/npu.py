@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from qtool.errors import some_of
 from qtool.evaluation.results import NpuFallback, NpuPlacement
-from qtool.graph.npu.rules import crashes_at_16_bits
+from qtool.graph.npu.rules import LEAST_MULTIPLIER, crashes_at_16_bits
 from qtool.graph.npu.static_shapes import fix_shapes
 from qtool.graph.npu.support import operands_of, results_of, why_not_on_npu
 from qtool.graph.operators import Role, operator_of
@@ -14,14 +15,17 @@ from qtool.graph.passes.flatten import flatten
 from qtool.graph.query import (
     attribute,
     constant,
+    input_at,
     is_constant,
     is_static,
     operand,
+    scalar,
     size_of,
     sizes_of,
     sole_consumer,
 )
-from qtool.graph.roles import role_of
+from qtool.graph.roles import UNBOUNDED, clamp_bounds, role_of
+from qtool.signature import Array
 
 _REFUSED = "Qualcomm's library refused it"
 
@@ -135,10 +139,32 @@ def _why_not_on_codes(node: ir.Node) -> str:
         return f"the NPU has no exact {node.op_type} on {min(widths)}-bit codes"
     if widths == {16} and crashes_at_16_bits(node) and size_of(operand(made[1], 1)) > 1:
         return "Qualcomm's compiler crashes on a 16-bit depthwise Conv of one tap that is so wide"
+    if operator.is_layer and 1 in made and _least_multiplier(node) < LEAST_MULTIPLIER:
+        return "a channel's scale is so small that the NPU computes it wrongly"
+    if node.op_type == "Clip" and not _is_clipped_anyway(node):
+        return "Qualcomm's compiler may drop a Clip that its quantizer does not repeat"
     second = made.get(-1 if rule.narrow is None else rule.narrow)
     if second and _bits(second.inputs[0]) > 8 and not _is_narrowed(node):
         return "the NPU takes only 8 bits for its second input"
     return ""
+
+
+def _steps(conversion: ir.Node | None) -> Array:
+    scale = constant(conversion.inputs[1]) if conversion else None
+    return np.ones(1) if scale is None else np.ravel(scale).astype(float)
+
+
+def _least_multiplier(layer: ir.Node) -> float:
+    made, result = _dequantizers(layer), _quantizers(layer)[0]
+    return float(_steps(made[0])[0] * _steps(made[1]).min() / _steps(result)[0])
+
+
+def _is_clipped_anyway(clip: ir.Node) -> bool:
+    (low, high), (quantizer,) = clamp_bounds(clip) or UNBOUNDED, _quantizers(clip)
+    assert quantizer is not None
+    limits = np.iinfo((quantizer.outputs[0].dtype or ir.DataType.UINT8).numpy())
+    zero, step = scalar(input_at(quantizer, 2)) or 0, _steps(quantizer)[0]
+    return bool((limits.min + 1 - zero) * step > low and (limits.max - 1 - zero) * step < high)
 
 
 def _macs(node: ir.Node) -> int:

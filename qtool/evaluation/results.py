@@ -227,6 +227,8 @@ class NpuPlacement(Section):
     """The products whose second factor the NPU rounds to 8 bits, though the file has 16."""
     source: Literal["rules", "library"] = "rules"
     """From qtool's rules alone, or also from loading the file in Qualcomm's library."""
+    faults: list[str] = []
+    """What went wrong on the simulator or the device, and not on the CPU. Each is a collapse."""
 
 
 class RuntimeResult(Section):

@@ -32,6 +32,7 @@ def scales_for(
     scale = rounding.weight_scales(
         filters, formats.weights, formats.input, bias_in_steps, context.trained_codes(layer)
     )
+    scale = np.asarray(np.maximum(scale, planned.least_scale))
     if layer.output_axis and scale.ndim:  # groups lie along axis 0, and so share the scales
         scale = np.tile(scale.reshape(len(filters), -1).max(0), len(filters))
     return scale

@@ -100,6 +100,8 @@ class WeightPlan:
     """Where the target would have it do so."""
     input: Quantizer | None = None
     """With a range for each row, this rounds the rows once they are divided by their steps."""
+    least_scale: float = 0.0
+    """Of its weights, if the target has such a limit."""
     weights: QuantizedWeights | None = None
     bias: Array | None = None
 

@@ -26,6 +26,11 @@ def advice(report: Report) -> Iterator[str]:
     is_weak = report.lowest_sqnr_db is not None and report.lowest_sqnr_db < WEAK_SQNR_DB
     if mistakes := list(_for_preprocessing(report)):
         yield from mistakes
+    elif report.npu and report.npu.faults:
+        yield (
+            "The file is sound on a CPU, but Qualcomm's library gets it wrong. Try another "
+            "`--activation-bits`, or keep the model's unusual operators float with `--exclude`."
+        )
     elif report.collapsed or is_weak or failed.difference(_COST_GATES):
         yield from _for_accuracy(report)
     is_mostly_float = report.coverage.int8_mac_fraction < LOW_INT8_SHARE and role != "unmeasured"
@@ -35,7 +40,10 @@ def advice(report: Report) -> Iterator[str]:
         yield _step("See where the time goes", commands.profile(report))
     if report.npu and report.engine.name != "qnn":
         command = commands.evaluate(report, engine="qnn", eval_samples=8)
-        yield _step("Confirm it on Qualcomm's simulator or NPU", command or "--engine qnn")
+        purpose = "Measure it on Qualcomm's simulator or NPU, which needs the extra qnn"
+        if report.npu.source == "library":
+            purpose = "Measure more samples on Qualcomm's simulator or NPU"
+        yield _step(purpose, command or "--engine qnn")
     if role != "held_out":
         flag = "--eval-data" if report.command == "quantize" else "--data"
         yield f"Measure it on samples that calibration has not seen, by giving them as `{flag}`."

@@ -7,18 +7,21 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.npu.composites import fuse_curves, fuse_norms
+from qtool.graph.npu.detours import Twins, take_detours
 from qtool.graph.npu.respellings import matmuls_to_gemms, respell_operators
 from qtool.graph.npu.scalings import Scaling, fold_scalings
 from qtool.graph.npu.static_shapes import Shapes, fix_shapes, infer_all_shapes
 from qtool.graph.passes.identities import remove_identities
 from qtool.graph.passes.opset import allow_16_bits
 from qtool.graph.passes.trained_scales import trained_scales
+from qtool.graph.query import attribute
+
+_TRUE_POOL_SIZES_OPSET = 22  # before it, ONNX infers one window too many for some pools
 
 
 class NpuForm(NamedTuple):
     model: ir.Model
-    twins: dict[str, str]
-    """Each new tensor that holds the rows of an old one, with that one's name."""
+    twins: Twins
     scalings: dict[str, Scaling]
     """By layer."""
 
@@ -30,8 +33,10 @@ def npu_form(
 ) -> NpuForm:
     """A tensor that keeps its name keeps its values, so a calibration still describes it."""
     model = normalised.clone()
-    fix_shapes(model, shapes)
     allow_16_bits(model)
+    if any(attribute(node, "ceil_mode", 0) for node in model.graph):
+        model.opset_imports[""] = max(model.opset_imports[""], _TRUE_POOL_SIZES_OPSET)
+    fix_shapes(model, shapes)
     model.meta["trained_scales"] = trained_scales(normalised)
     notes = {node.name: node.meta for node in normalised.graph}
     for node in model.graph:
@@ -42,7 +47,9 @@ def npu_form(
         rewrite(editor)
         editor.tidy()
     scalings = fold_scalings(editor, has_channels)
-    twins = matmuls_to_gemms(editor)
+    twins = take_detours(editor)
+    infer_all_shapes(model)
+    twins |= matmuls_to_gemms(editor)
     editor.tidy()
     infer_all_shapes(model)
     return NpuForm(model, twins, scalings)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.layers import Layer, find_layers
+from qtool.graph.npu.support import is_empty
 from qtool.graph.parts import open_part
 from qtool.graph.passes.respell import Respelling
 from qtool.graph.query import (
@@ -62,6 +63,13 @@ def _cast(editor: Editor, node: ir.Node) -> None:
         node.attributes.clear()
 
 
+def _concat(editor: Editor, node: ir.Node) -> None:
+    kept = [value for value in node.inputs if not is_empty(value)] or node.inputs[:1]
+    node.resize_inputs(len(kept))
+    for index, value in enumerate(kept):
+        node.replace_input_with(index, value)
+
+
 def _pow(editor: Editor, node: ir.Node) -> None:
     exponent = constant(node.inputs[1])
     if (
@@ -77,23 +85,6 @@ def _layer_norm(editor: Editor, node: ir.Node) -> None:
     if gain is not None and input_at(node, 2) is None:
         node.resize_inputs(3)
         node.replace_input_with(2, editor.constant(f"{node.name}_bias", np.zeros_like(gain)))
-
-
-def _average_pool(editor: Editor, node: ir.Node) -> None:
-    """Padding that does not count stands in for `ceil_mode`."""
-    kernel = np.array(attribute(node, "kernel_shape"))
-    pads = np.reshape(attribute(node, "pads", [0] * 2 * len(kernel)), (2, -1))
-    if not attribute(node, "ceil_mode", 0) or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
-        return
-    sizes, results = (np.array(sizes_of(v)[2:]) for v in (node.inputs[0], node.outputs[0]))
-    reach = (results - 1) * attribute(node, "strides", 1) + kernel
-    overhang = np.maximum(reach - sizes - pads.sum(0), 0)
-    if overhang.any():
-        if pads.any() and attribute(node, "count_include_pad", 0):
-            return
-        node.attributes.pop("count_include_pad", None)
-        node.attributes.add(ir.AttrInt64s("pads", np.r_[pads[0], pads[1] + overhang].tolist()))
-    del node.attributes["ceil_mode"]
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
@@ -125,8 +116,8 @@ def _resize(editor: Editor, node: ir.Node) -> None:
 
 
 _RESPELLINGS = {
-    "AveragePool": _average_pool,
     "Cast": _cast,
+    "Concat": _concat,
     "LayerNormalization": _layer_norm,
     "Pow": _pow,
     "Resize": _resize,

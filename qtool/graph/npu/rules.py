@@ -18,9 +18,13 @@ from qtool.graph.query import (
     is_static,
     rank,
     size_of,
+    sizes_of,
 )
 
 MOST_AXES = 5
+LEAST_MULTIPLIER = 2.0**-24
+"""Of a layer's input step times a weight's step, over its result's. Below it, results are wrong."""
+LARGEST_FLOAT = float(np.finfo(np.float16).max)
 _EINSUMS = ("bhid,bhjd->bhij", "bhij,bhjd->bhid", "bij,bjk->bik", "ij,jk->ik")
 
 
@@ -51,6 +55,27 @@ def crashes_at_16_bits(node: ir.Node) -> bool:
         return False
     groups, weights = attribute(node, "group", 1), node.inputs[1]
     return bool(groups > 256 and weights and is_static(weights) and size_of(weights) == groups)
+
+
+def is_averaged_rightly(pool: ir.Node) -> bool:
+    """Many other kinds of padding give wrong edges, or crash Qualcomm's compiler."""
+    kernel, strides, pads = (
+        set(attribute(pool, x, ())) for x in ("kernel_shape", "strides", "pads")
+    )
+    is_usual = kernel == {3} and pads == {1} and strides in (set(), {1}, {2})
+    is_stated = attribute(pool, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    is_plain = is_stated and _is_undilated(pool) and not attribute(pool, "ceil_mode", 0)
+    return is_plain and (is_usual or pads <= {0})
+
+
+def is_resized_rightly(node: ir.Node) -> bool:
+    """Whether its factors, if they matter, are the ratios of its sizes."""
+    factors, mode = constant(input_at(node, 2)), attribute(node, "coordinate_transformation_mode")
+    if factors is None or factors.size != rank(node.inputs[0]) or mode == "align_corners":
+        return True
+    return not is_static(node.inputs[0]) or np.allclose(
+        sizes_of(node.inputs[0]) * factors, sizes_of(node.outputs[0]), 0, 1e-2
+    )
 
 
 def _unless(reason: str, holds: Callable[[ir.Node], object]) -> Callable[[ir.Node], str]:
@@ -87,19 +112,24 @@ def _pads_with_zero(node: ir.Node) -> bool:
 
 def _to_resize(node: ir.Node) -> str:
     places = attribute(node, "coordinate_transformation_mode", "half_pixel")
-    if attribute(node, "mode", "nearest") != "nearest":
+    if not is_resized_rightly(node):
+        return "the NPU resizes wrongly by factors that give no whole number of pixels"
+    if (mode := attribute(node, "mode", "nearest")) != "nearest":
         is_known = places in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-        is_known &= not attribute(node, "antialias", 0)
+        is_known &= not attribute(node, "antialias", 0) and (mode, places) != (
+            "cubic",
+            "align_corners",
+        )
         return "" if is_known else "the NPU has no such way to interpolate"
     if (places, attribute(node, "nearest_mode")) == ("asymmetric", "floor"):
         return ""
     return "the NPU picks the right pixels only with the modes asymmetric and floor"
 
 
-def _to_average_pool(node: ir.Node) -> str:
-    if attribute(node, "ceil_mode", 0):
-        return "the NPU averages wrongly with ceil_mode"
-    return "" if _is_undilated(node) else "the NPU's pooling has no dilation"
+def _to_conv_transpose(node: ir.Node) -> str:
+    if any(attribute(node, "output_padding", ())):
+        return "the NPU may compute output_padding wrongly"
+    return "" if _is_undilated(node) else "the NPU's ConvTranspose has no dilation"
 
 
 def _to_cast(node: ir.Node) -> str:
@@ -119,9 +149,7 @@ _LAST_AXIS = _unless("the NPU normalises only the last axis, with constants", _o
 
 NPU_RULES: dict[str, NpuRule] = {
     "Conv": _PRODUCT,
-    "ConvTranspose": replace(
-        _PRODUCT, objection=_unless("the NPU's ConvTranspose has no dilation", _is_undilated)
-    ),
+    "ConvTranspose": replace(_PRODUCT, objection=_to_conv_transpose),
     "Gemm": replace(_PRODUCT, objection=_unless("its alpha or beta is not 1", _is_plain_gemm)),
     "MatMul": _PRODUCT,
     "Einsum": replace(
@@ -145,7 +173,7 @@ NPU_RULES: dict[str, NpuRule] = {
     **dict.fromkeys(("Clip", "Exp", "Relu"), _PLAIN),
     **dict.fromkeys(("Abs", "Atan", "Ceil", "Cos", "Floor", "Neg", "Round", "Sign", "Sin"), _CURVE),
     **dict.fromkeys(("Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish"), _CURVE),
-    **dict.fromkeys(("Reciprocal", "Softplus", "Sqrt", "com.microsoft:Gelu"), _CURVE),
+    **dict.fromkeys(("Reciprocal", "Selu", "Softplus", "Sqrt", "com.microsoft:Gelu"), _CURVE),
     **dict.fromkeys(("LRN", "Log"), replace(_CURVE, bits=(8,))),
     "Tan": replace(_CURVE, bits=(16,)),
     "CumSum": NpuRule(bits=(16,), takes_integers=True),
@@ -154,7 +182,9 @@ NPU_RULES: dict[str, NpuRule] = {
     **dict.fromkeys(("ArgMax", "ArgMin", "LogSoftmax", "LpNormalization", "ReduceL2"), _CURVE),
     **dict.fromkeys(("GlobalAveragePool", "ReduceMean"), _PLAIN),
     "ReduceSum": NpuRule(takes_integers=True),
-    "AveragePool": NpuRule(objection=_to_average_pool),
+    "AveragePool": NpuRule(
+        objection=_unless("the NPU may average wrongly at padded edges", is_averaged_rightly)
+    ),
     "Cast": NpuRule(takes_integers=True, objection=_to_cast),
     "IsNaN": NpuRule(bits=()),
     **dict.fromkeys(("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice"), _MOVING),

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from qtool.graph.edit import bodies_of
 from qtool.graph.npu.rules import NpuRule
 from qtool.graph.operators import operator_of
-from qtool.graph.query import is_constant, is_op, is_static
+from qtool.graph.query import is_constant, is_op, is_static, size_of
 
 _T = ir.DataType
 _FLOATS = (_T.FLOAT, _T.FLOAT16)
@@ -22,6 +22,8 @@ def why_not_on_npu(node: ir.Node) -> str:
     values = [value for value in (*node.inputs, *node.outputs) if value and value.name]
     if not all(map(is_static, values)):
         return "its shapes are not fixed"
+    if any(map(is_empty, (*operands_of(node).values(), *node.outputs))):
+        return "the NPU has no empty tensors"
     if lacking := next((v.dtype for v in values if v.dtype not in (*_FLOATS, *_INTEGERS)), None):
         return f"the NPU has no {lacking.name.lower()} type"
     if max(len(value.shape or ()) for value in values) > rule.most_axes:
@@ -33,6 +35,10 @@ def why_not_on_npu(node: ir.Node) -> str:
     if not all(map(is_constant, _settings(node, rule))):
         return "the NPU needs its sizes and settings to be constants"
     return rule.objection(node)
+
+
+def is_empty(value: ir.Value | None) -> bool:
+    return value is not None and is_static(value) and not size_of(value)
 
 
 def operands_of(node: ir.Node) -> dict[int, ir.Value]:

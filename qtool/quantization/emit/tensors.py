@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qtool.calibration.sites import after_clamp
 from qtool.graph.edit import Editor, graph_of
 from qtool.graph.flow import reached
-from qtool.graph.layers import Layer
+from qtool.graph.layers import Layer, Slot
 from qtool.graph.operators import Role, operator_of
 from qtool.graph.query import attribute, is_op, operand, producer
 from qtool.graph.roles import clamp_bounds, data_inputs, role_of
@@ -206,7 +206,9 @@ class TensorWriter:
 
     def _write_result(self, value: ir.Value, quantizer: Quantizer) -> None:
         source, clamp = value, value.producer()
-        if clamp and role_of(clamp) is Role.CLAMP and clamp.name not in self._plan.int8_nodes:
+        name, plan = str(clamp and clamp.name), self._plan
+        reads_codes = name in plan.int8_nodes or Slot(name, 0) in plan.operands
+        if clamp and role_of(clamp) is Role.CLAMP and not reads_codes:
             (low, high), (least, most) = clamp_bounds(clamp) or (0, 0), quantizer.bounds
             if least > low - quantizer.scale and most < high + quantizer.scale:
                 source = operand(clamp, 0)  # the quantizer clamps as well

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from qtool.graph.flow import reached
 from qtool.graph.npu.support import keeps_codes, operands_of
-from qtool.graph.operators import Role, operator_of
+from qtool.graph.operators import operator_of
 from qtool.graph.query import constant, is_op, operand, producer, sizes_of
-from qtool.graph.roles import UNBOUNDED, clamp_bounds, gate_bounds, role_of, visible_bounds
+from qtool.graph.roles import UNBOUNDED, clamp_bounds, gate_bounds, visible_bounds
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.effects import Effects
 from qtool.quantization.formats import Format
@@ -157,8 +157,8 @@ class Grids:
             visible = low, (high if np.isfinite(visible_bounds(value)[1]) else np.inf)
         elif visible == UNBOUNDED and not held.channel_map and self._feeds_sigmoids(value):
             visible = -_SIGMOID_REACH, _SIGMOID_REACH
-        is_clamp = maker is not None and role_of(maker) is Role.CLAMP
-        clamp = (clamp_bounds(maker) if maker and is_clamp else None) or UNBOUNDED
+        clamping = producer(value, "Clip", "Relu")
+        clamp = (clamp_bounds(clamping) if clamping else None) or UNBOUNDED
         tensors = unit.tensors if unit else [value]
         if context.options.method != "auto" or (codes.bits == 8 and not _is_handed_out(tensors)):
             importance = self._importance(observed, held)

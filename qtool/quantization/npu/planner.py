@@ -8,7 +8,9 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from qtool.calibration.sites import after_clamp
 from qtool.graph.layers import Layer, Slot
+from qtool.graph.npu.rules import LEAST_MULTIPLIER
 from qtool.graph.npu.support import operands_of
 from qtool.graph.operators import operator_of
 from qtool.graph.query import constant, is_op, size_of
@@ -200,6 +202,14 @@ class NpuPlanner:
                 plan[layer].input = taken[0]
                 if plan[layer].maps_own_input:
                     self._place_own_map(plan, layer, widths[unit])
+                source, result = (
+                    plan[layer].input,
+                    plan.tensors[str(after_clamp(layer.output).name)],
+                )
+                assert source is not None
+                plan[layer].least_scale = (
+                    2 * LEAST_MULTIPLIER * result.quantizer.scale / source.scale
+                )
 
     def _place_own_map(self, plan: Plan, layer: Layer, bits: int) -> None:
         """The Mul takes and gives 16 bits. The layer may narrow them."""

@@ -11,7 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qtool.calibration.sites import after_clamp
-from qtool.graph.npu.rules import NpuRule
+from qtool.errors import QtoolError
+from qtool.graph.npu.rules import LARGEST_FLOAT, NpuRule
 from qtool.graph.npu.support import keeps_codes, operands_of, results_of, why_not_on_npu
 from qtool.graph.operators import operator_of
 from qtool.graph.query import constant, is_constant, is_op, scalar
@@ -25,6 +26,7 @@ from qtool.quantization.selection import (
 from qtool.signature import Array
 
 _DROWNING = 8.0  # times the interval of the scores that a joined tensor holds
+_LEAST_MASK = 1e30  # such a value already stands for infinity
 
 
 @dataclass(eq=False)
@@ -66,6 +68,7 @@ class Units:
                 continue
             if reason := self._why_float(node):
                 self.why_float[node] = reason
+                self._check_fits_float16(node)
             elif operands_of(node) or results_of(node):
                 self._add(node)
 
@@ -131,6 +134,18 @@ class Units:
         if not all(v in context.masked or context.seen(v) for v in needed):
             return "calibration found no finite range for it"
         return ""
+
+    def _check_fits_float16(self, node: ir.Node) -> None:
+        """A CPU would compute it well, so the verdict could not show the overflow."""
+        context, tensors = self._context, (*operands_of(node).values(), *results_of(node))
+        ranges = (context.seen_range(value) for value in tensors if value not in context.masked)
+        peak = max((abs(end) for ends in filter(None, ranges) for end in ends), default=0)
+        if LARGEST_FLOAT < peak < _LEAST_MASK and not why_not_on_npu(node):
+            raise QtoolError(
+                f"{node.name} stays in float ({self.why_float[node]}). Its values reach "
+                f"{peak:.3g}, but the NPU's floats end at {LARGEST_FLOAT:,.0f}. Scale those values "
+                "down in the model or in its data."
+            )
 
     def _drowns_scores(self, node: ir.Node, result: ir.Value) -> bool:
         is_joining = is_op(node, "Concat")
