@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from qtool.graph.edit import Editor
 from qtool.graph.npu.rules import is_averaged_rightly, is_resized_rightly
+from qtool.graph.npu.support import is_empty
 from qtool.graph.passes.respell import Respelling
 from qtool.graph.query import (
     attribute,
@@ -36,12 +37,15 @@ def take_detours(editor: Editor) -> Twins:
         (("Max", "Min"), _pair_to_clip),
         (("Clip",), _split_clip),
         (("AveragePool", "GlobalAveragePool"), _pool_to_conv),
+        (("MaxPool",), _pad_for_ceiling),
+        (("Conv",), _spread_kernel),
         (("ConvTranspose",), _fold_output_padding),
         (("Resize",), _resize_whole_pixels),
     ):
         for node in [node for node in editor.model.graph if is_op(node, *op_types)]:
             result = node.outputs[0]
-            if result.dtype == ir.DataType.FLOAT and is_static(result) and result.shape:
+            is_fixed = all(map(is_static, (node.inputs[0], result))) and not is_empty(result)
+            if is_fixed and result.dtype == ir.DataType.FLOAT:
                 name = str(result.name)
                 if between := rewrite(Respelling(editor, node), node):
                     between.type, between.shape = result.type, result.shape
@@ -83,7 +87,7 @@ def _split_clip(new: Respelling, node: ir.Node) -> ir.Value | None:
 def _pool_to_conv(new: Respelling, node: ir.Node) -> ir.Value | None:
     """A depthwise Conv sums each window, and a Mul makes up for the windows at the edges."""
     source = operand(node, 0)
-    if (is_averaged_rightly(node) and not producer(source, "Pad")) or not is_static(source):
+    if is_averaged_rightly(node) and not producer(source, "Pad"):
         return None
     (_, channels, *sizes), results = sizes_of(source), sizes_of(node.outputs[0])[2:]
     kernel = attribute(node, "kernel_shape", sizes)
@@ -106,6 +110,31 @@ def _pool_to_conv(new: Respelling, node: ir.Node) -> ir.Value | None:
         return None
     new.finish(new.op("Mul", means, _floats(1 / np.where(shares > 0, shares, 1))))
     return means
+
+
+def _pad_for_ceiling(new: Respelling, pool: ir.Node) -> None:
+    """With `ceil_mode`, the NPU may count one window more than ONNX does."""
+    if not attribute(pool, "ceil_mode", 0) or "pads" not in pool.attributes:
+        return
+    sizes, results = (np.array(sizes_of(v)[2:]) for v in (pool.inputs[0], pool.outputs[0]))
+    reach = np.subtract(attribute(pool, "kernel_shape"), 1) * attribute(pool, "dilations", 1) + 1
+    befores, _ = _stated_pads(pool, 0)
+    afters = (results - 1) * attribute(pool, "strides", 1) + reach - sizes - befores
+    pool.attributes.add(ir.AttrInt64s("pads", np.r_[befores, afters.clip(0)].tolist()))
+    del pool.attributes["ceil_mode"]
+
+
+def _spread_kernel(new: Respelling, conv: ir.Node) -> None:
+    """A grouped Conv with both strides and dilations does not load. Zeros can fill its gaps."""
+    weights, gaps = constant(conv.inputs[1]), attribute(conv, "dilations", [1])
+    counts = attribute(conv, "group", 1), max(gaps), max(attribute(conv, "strides", [1]))
+    if weights is None or 1 in counts:
+        return
+    sides = np.subtract(weights.shape[2:], 1) * gaps + 1
+    spread = np.zeros((*weights.shape[:2], *sides), weights.dtype)
+    spread[(..., *(slice(None, None, gap) for gap in gaps))] = weights
+    kept = {k: v for k, v in conv.attributes.items() if k not in ("kernel_shape", "dilations")}
+    new.finish(new.layer("Conv", conv.inputs[0], ir.Tensor(spread), *conv.inputs[2:], **kept))
 
 
 def _fold_output_padding(new: Respelling, node: ir.Node) -> None:

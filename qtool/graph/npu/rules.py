@@ -40,6 +40,8 @@ class NpuRule:
     """Whether its results must have its input's scale and zero point."""
     fixed_range: tuple[float, float] | None = None
     """Of its result. The codes stop one step short of the upper end."""
+    fixed_at: tuple[int, ...] = (8, 16)
+    """The widths at which that range is fixed."""
     narrow: int | None = None
     """The input that has 8 bits, whatever the others have."""
     bias: int | None = None
@@ -172,12 +174,13 @@ NPU_RULES: dict[str, NpuRule] = {
     "Pow": NpuRule(objection=_unless("its exponent is no float constant", _has_float_exponent)),
     **dict.fromkeys(("Clip", "Exp", "Relu"), _PLAIN),
     **dict.fromkeys(("Abs", "Atan", "Ceil", "Cos", "Floor", "Neg", "Round", "Sign", "Sin"), _CURVE),
-    **dict.fromkeys(("Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish"), _CURVE),
+    **dict.fromkeys(("Elu", "Gelu", "HardSwish", "LeakyRelu", "Mish"), _CURVE),
     **dict.fromkeys(("Reciprocal", "Selu", "Softplus", "Sqrt", "com.microsoft:Gelu"), _CURVE),
     **dict.fromkeys(("LRN", "Log"), replace(_CURVE, bits=(8,))),
     "Tan": replace(_CURVE, bits=(16,)),
     "CumSum": NpuRule(bits=(16,), takes_integers=True),
     **dict.fromkeys(("Sigmoid", "Softmax"), NpuRule(fixed_range=(0, 1))),
+    "HardSigmoid": replace(_CURVE, fixed_range=(0, 1), fixed_at=(16,)),
     "Tanh": replace(_CURVE, fixed_range=(-1, 1)),
     **dict.fromkeys(("ArgMax", "ArgMin", "LogSoftmax", "LpNormalization", "ReduceL2"), _CURVE),
     **dict.fromkeys(("GlobalAveragePool", "ReduceMean"), _PLAIN),

@@ -137,7 +137,7 @@ class Grids:
             return quantizer_of_constant(unit.table, codes.bits)
         if codes.bits == 8 and (trained := context.trained_quantizers.get(str(value.name))):
             return trained
-        if rule and rule.fixed_range:
+        if rule and rule.fixed_range and codes.bits in rule.fixed_at:
             low, high = rule.fixed_range
             step = (high - low) / (codes.steps + 1)
             return Quantizer(step, round(-low / step), codes.dtype)
@@ -175,7 +175,10 @@ class Grids:
         slack = (min(high, visible[1]) - max(low, visible[0])) / codes.steps / 2
         low = visible[0] - slack if low <= visible[0] else low
         high = visible[1] + slack if high >= visible[1] else high
-        return quantizer_for(max(low, clamp[0]), min(high, clamp[1]), codes)
+        low, high = max(low, clamp[0]), min(high, clamp[1])
+        if low == high:  # it was always zero, and still the quantizer must do the clamping
+            low, high = max(-1, clamp[0]), min(1, clamp[1])
+        return quantizer_for(low, high, codes)
 
     def _feeds_sigmoids(self, value: ir.Value) -> bool:
         """And nothing else. Their results are codes, which lose the smallest scores anyway."""
