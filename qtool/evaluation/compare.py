@@ -94,8 +94,10 @@ def compare(
     runtime, run_float = "onnxruntime", comparison.run_float
     if options.engine == "openvino":
         runtime, run_float = "openvino", openvino_runner(comparison.model, options)
-    latency = None
-    if engine.info.isa != SIMULATOR:  # its time says nothing of the device's
+    latency, is_for_npu = None, target_of(quantized) == "qnn"
+    # Neither the simulator's time nor a CPU's says anything of the NPU's.
+    is_stand_in = engine.info.isa == SIMULATOR or (is_for_npu and options.engine != "qnn")
+    if gates.min_speedup is not None or not is_stand_in:
         latency = _timed([run_float, *runners.values()], feeds, runtime, gates)
     if stock and latency:
         latency = latency.model_copy(update={"onnxruntime_ms": latency.float_ms / stock.speedup})
@@ -107,10 +109,14 @@ def compare(
 
     off_range = sanity.range_warnings(tally.inputs, calibrated, tally.samples)
     refused, faults = engine.refused, list[str]()
-    if options.engine == "qtool" and target_of(quantized) == "qnn" and qnn.is_usable():
+    if options.engine == "qtool" and is_for_npu and qnn.is_usable():
         calls = [batch.feeds for batch in spread(dataset, spot_check.SAMPLES).batches(1)]
+        # A list, such as that of TopK, changes its order even in a sound model.
+        names = [output.layout.name for output in tally.outputs if not output.layout.is_list]
         with progress.task("Checking on the NPU or its simulator", 1):
-            faults, refused = spot_check.run(quantized.path, calls, run_float, judged, options)
+            faults, refused = spot_check.run(
+                quantized.path, calls, names, (run_float, judged), options
+            )
         scores = scores.model_copy(update={"collapse_signs": [*faults, *scores.collapse_signs]})
     npu = _on_npu(quantized, refused, faults)
     warnings = [
@@ -122,7 +128,7 @@ def compare(
     ]
     if not quantized.is_quantized:
         warnings.append(f"{quantized.path.name} holds no quantized operator.")
-    inferred = [*dataset.inferred, *comparison.inferred]
+    inferred = [*dataset.inferred, *comparison.inferred, *_fixed(comparison.model, quantized)]
     if quantized.generates:
         inferred.append("Text is generated greedily, and the latency is that of one more token.")
     if is_random(comparison.model):
@@ -190,6 +196,7 @@ def unmeasured(
         engine=engine.info,
         coverage=planned,
         npu=npu,
+        inferred=list(_fixed(model, quantized)),
         warnings=_hazards(quantized, npu),
     )
 
@@ -210,6 +217,13 @@ def _on_npu(
     if refused is None and target_of(quantized) != "qnn":
         return None
     return placement(quantized.model, refused).model_copy(update={"faults": list(faults)})
+
+
+def _fixed(model: ModelFile, quantized: ModelFile) -> Iterator[str]:
+    shapes = {spec.name: spec.shape for spec in model.inputs}
+    changed = [str(spec) for spec in quantized.inputs if spec.shape != shapes.get(spec.name)]
+    if changed and target_of(quantized) == "qnn":
+        yield f"The NPU needs fixed shapes, so the file takes only {'; '.join(changed)} (--shape)."
 
 
 def _hazards(quantized: ModelFile, npu: NpuPlacement | None) -> list[str]:

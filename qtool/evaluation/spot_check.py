@@ -35,8 +35,13 @@ class SpotCheck(NamedTuple):
 
 
 def run(
-    path: Path, calls: Sequence[Feeds], run_float: Runner, run_on_cpu: Runner, options: EvalOptions
+    path: Path,
+    calls: Sequence[Feeds],
+    outputs: Sequence[str],
+    on_cpu: tuple[Runner, Runner],
+    options: EvalOptions,
 ) -> SpotCheck:
+    """`on_cpu` runs the float model and the file."""
     where = "in Qualcomm's simulator" if qnn.is_simulated() else "on the NPU"
     request = pickle.dumps((path, calls, options.threads, options.op_libraries))
     child = subprocess.run(
@@ -50,21 +55,25 @@ def run(
     if isinstance(answer, str):
         return SpotCheck([f"it does not run {where} ({answer})"])
     results, refused = answer
-    pairs = zip(calls, results, strict=True)
-    losses = [_losses(run_float(feeds), run_on_cpu(feeds), result) for feeds, result in pairs]
+    losses = [
+        _losses(outputs, on_cpu[0](feeds), on_cpu[1](feeds), result)
+        for feeds, result in zip(calls, results, strict=True)
+    ]
     faults = [
-        f"{name!r} has {on_npu:.1f} dB {where}, against {on_cpu:.1f} dB on the CPU"
-        for name, (on_cpu, on_npu) in losses[0].items()
+        f"{name!r} has {npu_db:.1f} dB {where}, against {cpu_db:.1f} dB on the CPU"
+        for name, (cpu_db, npu_db) in losses[0].items()
         if all(name in others for others in losses)  # a near tie can ruin one sample
     ]
     return SpotCheck(faults, refused)
 
 
-def _losses(expected: Outputs, on_cpu: Outputs, on_npu: Outputs) -> dict[str, tuple[float, float]]:
+def _losses(
+    names: Sequence[str], expected: Outputs, on_cpu: Outputs, on_npu: Outputs
+) -> dict[str, tuple[float, float]]:
     """The outputs that are far worse on the NPU, with both SQNRs."""
     found = {}
-    for name, wanted in expected.items():
-        results = on_cpu[name], on_npu[name]
+    for name in names:
+        wanted, *results = expected[name], on_cpu[name], on_npu[name]
         is_float = isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f"
         if is_float and all(result.shape == wanted.shape for result in results):
             cpu_db, npu_db = (_sqnr_db(wanted, result) for result in results)

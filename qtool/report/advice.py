@@ -34,7 +34,8 @@ def advice(report: Report) -> Iterator[str]:
     elif report.collapsed or is_weak or failed.difference(_COST_GATES):
         yield from _for_accuracy(report)
     is_mostly_float = report.coverage.int8_mac_fraction < LOW_INT8_SHARE and role != "unmeasured"
-    if (is_mostly_float and not report.npu) or failed & {"min-int8-share", "max-size"}:
+    is_wide = made is not None and any(layer.treatment == "static16" for layer in made.layers)
+    if (is_mostly_float and not (report.npu or is_wide)) or failed & {"min-int8-share", "max-size"}:
         yield _step("See which layers stayed float, and why", commands.inspect(report))
     if "min-speedup" in failed:
         yield _step("See where the time goes", commands.profile(report))

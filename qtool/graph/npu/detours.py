@@ -132,7 +132,7 @@ def _spread_kernel(new: Respelling, conv: ir.Node) -> None:
         return
     sides = np.subtract(weights.shape[2:], 1) * gaps + 1
     spread = np.zeros((*weights.shape[:2], *sides), weights.dtype)
-    spread[(..., *(slice(None, None, gap) for gap in gaps))] = weights
+    spread[tuple(slice(None, None, gap) for gap in (1, 1, *gaps))] = weights
     kept = {k: v for k, v in conv.attributes.items() if k not in ("kernel_shape", "dilations")}
     new.finish(new.layer("Conv", conv.inputs[0], ir.Tensor(spread), *conv.inputs[2:], **kept))
 
