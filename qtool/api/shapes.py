@@ -37,7 +37,9 @@ def with_sizes(inputs: Sequence[TensorSpec], sizes: Sizes) -> tuple[TensorSpec, 
     axes = {name: own for name, own in sizes.items() if all(x.name != name for x in inputs)}
     for spec in (spec for spec in inputs if spec.name in sizes):
         if not fits(sizes[spec.name], spec.shape):
-            raise QtoolError(f"--shape gives {sizes[spec.name]}, but the model takes {spec}.")
+            raise QtoolError(
+                f"--shape gives the shape {sizes[spec.name]}, but the model takes {spec}."
+            )
         for axis, size in zip(spec.shape or (), sizes[spec.name], strict=False):
             if isinstance(axis, str):
                 axes.setdefault(axis, [size])
