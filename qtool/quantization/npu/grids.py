@@ -29,7 +29,10 @@ _NORMS = ("LayerNormalization", "RMSNormalization")
 # Clipping turns the loud rows, and rounding turns all the others. The two are equal at a multiple
 # of the usual value that grows with the width's fourth root. Chosen on two BERTs' calibrations.
 _LOUDEST = 10.0
-WIDE_NOISE = (HEADROOM * CALIBRATED.steps / WIDE.steps) ** 2
+# On the simulator, 16-bit results are off by a step or two, mostly in one direction. That costs far
+# more than rounding does. Chosen there, on the calibrations of four convolutional networks.
+_WIDE_INEXACTNESS = 128
+WIDE_NOISE = _WIDE_INEXACTNESS * (HEADROOM * CALIBRATED.steps / WIDE.steps) ** 2
 """As a share of the noise of 8 bits."""
 
 

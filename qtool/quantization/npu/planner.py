@@ -147,7 +147,7 @@ class NpuPlanner:
         """`noise` is about what the model will have, and so says what a pass must save."""
         context, units, plan = self.context, self._units, self._formats(widths)
         narrowed = {x.source for x in units.readings if bits_read(x, widths) == 8}
-        usual = WIDE_NOISE if context.target.activations.bits == 16 else 1
+        usual = (FORMATS[8].steps / context.target.activations.steps) ** 2
         price = price_of_time(noise) / max(sum(map(size_of, units.of_tensor)), 1)
 
         def noise_of(value: ir.Value) -> float:
