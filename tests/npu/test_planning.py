@@ -10,8 +10,8 @@ from qtool import QtoolError
 from qtool.quantization.search.cut import cheapest_set
 from tests.engine.models import sqnr_db
 from tests.npu.kit import planned
-from tests.quantization.kinds import KINDS, SAME, images
-from tests.quantization.kit import kernel, normal
+from tests.quantization.kinds import KINDS, SAME, images, tokens
+from tests.quantization.kit import kernel, matrix, normal
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -94,3 +94,14 @@ def test_values_beyond_float16_are_refused(tmp_path):
     assert planned(tmp_path, model, data, "16").sqnrs()["y"] > 30
     with pytest.raises(QtoolError, match="floats end at 65,504"):
         planned(tmp_path, model, {"x": normal(8, 8, 6, 6, std=1000)}, "16")
+
+
+def test_a_norm_absorbs_the_map_of_flattened_tokens(tmp_path):
+    body = (
+        "n = LayerNormalization(x, G, B) f = Reshape(n, rows) g = Gemm(f, W) y = Reshape(g, back)"
+    )
+    gains = np.where(np.arange(32) % 11, 1.0, 60.0)
+    constants = {"G": gains, "W": matrix(32, 32) / gains[:, None], "back": [-1, 6, 32]}
+    result = planned(tmp_path, *tokens(body, rows=[-1, 32], **constants), "8")
+    assert "n" in result.plan.maps
+    assert result.sqnrs()["y"] > 30

@@ -1,5 +1,6 @@
 """What planning reads for the NPU: the model in its form, and the calibration under its names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import cast
@@ -12,11 +13,12 @@ from qtool.calibration.sensitivity import Kind
 from qtool.calibration.sites import after_clamp, inner_name
 from qtool.calibration.tokens import padded_name, peaks_name, typical_name
 from qtool.graph.edit import Editor
+from qtool.graph.layers import find_layers
 from qtool.graph.npu.form import NpuForm, npu_form
 from qtool.graph.npu.masks import Masked, soften_masks
 from qtool.graph.npu.static_shapes import Shapes
 from qtool.graph.npu.support import keeps_codes
-from qtool.graph.query import operand, sizes_of
+from qtool.graph.query import is_static, operand, producer, sizes_of, sole_consumer
 from qtool.quantization.context import PlanningContext
 from qtool.quantization.distribution import Distribution
 from qtool.quantization.plan import ChannelMap
@@ -84,10 +86,20 @@ def _with_inner_tensors(calibration: Calibration) -> Calibration:
     return replace(calibration, tensors=tensors, sensitivities=replace(measured, arrays=arrays))
 
 
+def _flattened_rows(model: ir.Model) -> Iterator[tuple[str, str]]:
+    """Tensors that are only reshaped for a Gemm, with its input, whose channels were observed."""
+    for layer in find_layers(model):
+        reshape = producer(layer.input, "Reshape") if layer.reads_rows else None
+        source = operand(reshape, 0) if reshape else None
+        is_own = source and sole_consumer(source) and is_static(source)
+        if source and is_own and sizes_of(source)[-1:] == (layer.inputs,):
+            yield str(source.name), str(layer.input.name)
+
+
 def _follow(calibration: Calibration, form: NpuForm) -> None:
     """In place: describe the tensors and layers that the NPU's form has added or changed."""
     tensors, arrays = calibration.tensors, calibration.sensitivities.arrays
-    for new, old in form.twins.items():
+    for new, old in (*form.twins.items(), *_flattened_rows(form.model)):
         for named in (str, padded_name, peaks_name, typical_name):
             if named(old) in tensors:
                 tensors[named(new)] = tensors[named(old)]
