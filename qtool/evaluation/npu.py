@@ -25,6 +25,7 @@ from qtool.graph.query import (
     sole_consumer,
 )
 from qtool.graph.roles import UNBOUNDED, clamp_bounds, role_of
+from qtool.quantization.plan import Quantizer
 from qtool.signature import Array
 
 _REFUSED = "Qualcomm's library refused it"
@@ -160,11 +161,13 @@ def _least_multiplier(layer: ir.Node) -> float:
 
 
 def _is_clipped_anyway(clip: ir.Node) -> bool:
-    (low, high), (quantizer,) = clamp_bounds(clip) or UNBOUNDED, _quantizers(clip)
-    assert quantizer is not None
-    limits = np.iinfo((quantizer.outputs[0].dtype or ir.DataType.UINT8).numpy())
-    zero, step = scalar(input_at(quantizer, 2)) or 0, _steps(quantizer)[0]
-    return bool((limits.min + 1 - zero) * step > low and (limits.max - 1 - zero) * step < high)
+    (rounding,) = _quantizers(clip)
+    assert rounding is not None
+    dtype = (rounding.outputs[0].dtype or ir.DataType.UINT8).numpy().name
+    quantizer = Quantizer(
+        float(_steps(rounding)[0]), int(scalar(input_at(rounding, 2)) or 0), dtype
+    )
+    return quantizer.clamps_to(*clamp_bounds(clip) or UNBOUNDED)
 
 
 def _macs(node: ir.Node) -> int:

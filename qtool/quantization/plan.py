@@ -36,6 +36,11 @@ class Quantizer:
             limits.max - self.zero_point
         ) * self.scale
 
+    def clamps_to(self, low: float, high: float) -> bool:
+        """Whether it does the work of such a Clip, to within a step."""
+        least, most = self.bounds
+        return least > low - self.scale and most < high + self.scale
+
 
 @dataclass(frozen=True, eq=False)
 class ChannelMap:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from qtool.graph.edit import Editor
 from qtool.graph.npu.rules import is_averaged_rightly, is_resized_rightly
 from qtool.graph.npu.support import is_empty
+from qtool.graph.padding import same_pads
 from qtool.graph.passes.respell import Respelling
 from qtool.graph.query import (
     attribute,
@@ -92,17 +93,17 @@ def _pool_to_conv(new: Respelling, node: ir.Node) -> ir.Value | None:
     (_, channels, *sizes), results = sizes_of(source), sizes_of(node.outputs[0])[2:]
     kernel = attribute(node, "kernel_shape", sizes)
     window = {name: attribute(node, name, [1] * len(kernel)) for name in ("strides", "dilations")}
-    befores, afters, shares = [], [], np.ones(())
-    for axis, size in enumerate(sizes):
+    pads, mode = _stated_pads(node), attribute(node, "auto_pad", "NOTSET")
+    if mode.startswith("SAME"):
+        pads = np.reshape(same_pads(mode, sizes, kernel, **window), (2, -1))
+    befores, afters, shares = pads[0].tolist(), [], np.ones(())
+    for axis, (size, before, after) in enumerate(zip(sizes, *pads.tolist(), strict=True)):
         starts = np.arange(results[axis])[:, None] * window["strides"][axis]
         places = starts + np.arange(kernel[axis]) * window["dilations"][axis]
-        overhang = max(int(places.max()) + 1 - size, 0)
-        before, after = _stated_pads(node, overhang)[:, axis].tolist()
         counted = (0, before + size + after)
         first, end = counted if attribute(node, "count_include_pad", 0) else (before, before + size)
         shares = np.multiply.outer(shares, np.mean((first <= places) & (places < end), axis=1))
-        befores.append(before)
-        afters.append(max(overhang - before, 0))
+        afters.append(max(int(places.max()) + 1 - before - size, 0))
     weights = _floats(np.full((channels, 1, *kernel), 1 / math.prod(kernel)))
     means = new.layer("Conv", source, weights, group=channels, pads=befores + afters, **window)
     if (shares == 1).all():
@@ -118,7 +119,7 @@ def _pad_for_ceiling(new: Respelling, pool: ir.Node) -> None:
         return
     sizes, results = (np.array(sizes_of(v)[2:]) for v in (pool.inputs[0], pool.outputs[0]))
     reach = np.subtract(attribute(pool, "kernel_shape"), 1) * attribute(pool, "dilations", 1) + 1
-    befores, _ = _stated_pads(pool, 0)
+    befores, _ = _stated_pads(pool)
     afters = (results - 1) * attribute(pool, "strides", 1) + reach - sizes - befores
     pool.attributes.add(ir.AttrInt64s("pads", np.r_[befores, afters.clip(0)].tolist()))
     del pool.attributes["ceil_mode"]
@@ -143,7 +144,7 @@ def _fold_output_padding(new: Respelling, node: ir.Node) -> None:
     is_stated = attribute(node, "auto_pad", "NOTSET") == "NOTSET"
     if not any(more) or weights is None or not is_stated or "output_shape" in node.attributes:
         return
-    befores, afters = _stated_pads(node, 0)
+    befores, afters = _stated_pads(node)
     growth = np.maximum(more - afters, 0)
     if growth.any() and set(attribute(node, "dilations", ())) - {1}:
         return
@@ -169,12 +170,10 @@ def _resize_whole_pixels(new: Respelling, node: ir.Node) -> None:
     new.finish(new.op("Slice", resized, ir.Tensor(0 * larger), ir.Tensor(np.array(results))))
 
 
-def _stated_pads(node: ir.Node, overhang: int) -> Array:
-    """(before or after, axis). `overhang` is how far the last window would pass the edge."""
-    mode, axes = attribute(node, "auto_pad", "NOTSET"), len(sizes_of(node.outputs[0])) - 2
-    halves = [overhang // 2, overhang - overhang // 2][:: 1 if mode == "SAME_UPPER" else -1]
-    pads = np.repeat(halves if mode.startswith("SAME") else [0, 0], axes)
-    return np.reshape(attribute(node, "pads", pads), (2, axes))
+def _stated_pads(node: ir.Node) -> Array:
+    """(before or after, axis)"""
+    axes = len(sizes_of(node.outputs[0])) - 2
+    return np.reshape(attribute(node, "pads", [0] * 2 * axes), (2, axes))
 
 
 def _floats(values: float | Array) -> ir.TensorProtocol:

@@ -206,11 +206,10 @@ class TensorWriter:
 
     def _write_result(self, value: ir.Value, quantizer: Quantizer) -> None:
         source, clamp = value, value.producer()
-        name, plan = str(clamp and clamp.name), self._plan
-        reads_codes = name in plan.int8_nodes or Slot(name, 0) in plan.operands
+        maker, plan = str(clamp and clamp.name), self._plan
+        reads_codes = maker in plan.int8_nodes or Slot(maker, 0) in plan.operands
         if clamp and role_of(clamp) is Role.CLAMP and not reads_codes:
-            (low, high), (least, most) = clamp_bounds(clamp) or (0, 0), quantizer.bounds
-            if least > low - quantizer.scale and most < high + quantizer.scale:
+            if quantizer.clamps_to(*clamp_bounds(clamp) or (0, 0)):
                 source = operand(clamp, 0)  # the quantizer clamps as well
             elif operator_of(operand(clamp, 0).producer()).requantizes:
                 # A runtime fuses the layer only if it is rounded at once. The grid is the same.
